@@ -1,0 +1,1 @@
+"""fusecut beside eager PyTorch and Inductor. Run a benchmark with `python -m benchmarks.<name> --help`."""
