@@ -1,0 +1,1 @@
+"""From fusion groups to kernels, and from functions to host programs."""

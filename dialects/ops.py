@@ -1,0 +1,168 @@
+"""The `fusecut` dialect. Attributes are written `fusecut.<name>`; docs/architecture.md lists them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch_mlir import ir
+from torch_mlir.dialects import ext
+
+
+class Fusecut(ext.Dialect, name="fusecut"):
+    pass
+
+
+class Rng(Fusecut.Type, name="rng"):
+    """A Philox key and a base counter, as two 64-bit words in device memory."""
+
+
+class _Op(Fusecut.Operation):
+    inputs: Sequence[ext.Operand[Any]]
+    outputs: Sequence[ext.Result[Any]]
+
+    def problem(self) -> str | None:
+        return None
+
+    def verify_invariants(self) -> bool:
+        problem = self.problem()
+        if problem:
+            self.location.emit_error(f"'{self.operation.name}' {problem}")
+        return not problem
+
+    def missing(self, *names: str) -> str | None:
+        absent = [name for name in names if f"fusecut.{name}" not in self.attributes]
+        return f"needs the attribute 'fusecut.{absent[0]}'" if absent else None
+
+    def miscounted(self, operands: int | None, results: int) -> str | None:
+        if operands is not None and len(self.operands) != operands:
+            return f"takes {operands} operand(s)"
+        return f"has {results} result(s)" if len(self.results) != results else None
+
+    def retypes(self) -> str | None:
+        if not len(self.operands) or self.operands[0].type != self.results[0].type:
+            return "must have the type of its first operand"
+        return None
+
+
+class Group(_Op, name="group"):
+    """Pure ops that run as one kernel. Tensors enter as operands and leave through `fusecut.yield`."""
+
+    body: ext.Region
+
+    def problem(self) -> str | None:
+        from fusecut.dialects.reader import why_not_in_group
+
+        if len(self.body.blocks) != 1:
+            return "needs one block"
+        block = self.body.blocks[0]
+        if [argument.type for argument in block.arguments] != [operand.type for operand in self.operands]:
+            return "needs one block argument of the same type for each operand"
+        ops = [op.operation for op in block.operations]
+        if not ops or ops[-1].name != "fusecut.yield":
+            return "must end in 'fusecut.yield'"
+        if [value.type for value in ops[-1].operands] != [result.type for result in self.results]:
+            return "must yield one value of the same type for each result"
+        local = set(block.arguments)
+        for op in ops:
+            if reason := why_not_in_group(op):
+                return f"cannot hold '{op.name}': {reason}"
+            if any(operand not in local and "vtensor" in str(operand.type) for operand in op.operands):
+                return "uses a tensor that is not one of its operands"
+            local.update(op.results)
+        return None
+
+
+class Yield(_Op, name="yield", traits=[ir.IsTerminatorTrait]):
+    def problem(self) -> str | None:
+        return None if self.operation.parent.name == "fusecut.group" else "must end a 'fusecut.group'"
+
+
+class Size(_Op, name="size"):
+    """The value of an expression over the function's size symbols."""
+
+    def problem(self) -> str | None:
+        return self.miscounted(0, 1) or self.missing("expr")
+
+
+class Constant(_Op, name="constant"):
+    """A tensor or Python object that was captured with the program, by its number."""
+
+    def problem(self) -> str | None:
+        return self.miscounted(0, 1) or self.missing("object")
+
+
+class Call(_Op, name="call"):
+    """Calls a captured Python callable. Result i is a changed copy of operand `updates[i]`, where that is not -1."""
+
+    def problem(self) -> str | None:
+        if "fusecut.updates" in self.attributes:
+            updates = list(ir.DenseI64ArrayAttr(self.attributes["fusecut.updates"]))
+            if len(updates) != len(self.results) or max(updates, default=-1) >= len(self.operands):
+                return "needs an operand's position, or -1, for each result in 'fusecut.updates'"
+        return self.missing("object", "name")
+
+
+class View(_Op, name="view"):
+    """The elements of its operand that the result's layout selects."""
+
+    def problem(self) -> str | None:
+        return self.miscounted(1, 1)
+
+
+class Update(_Op, name="update"):
+    """A copy of the first operand after the in-place `op` has been applied to its `window`, or to all of it."""
+
+    def problem(self) -> str | None:
+        return self.miscounted(None, 1) or self.missing("op") or self.retypes()
+
+
+class Clone(_Op, name="clone"):
+    """A copy for a mutation to write. With `overwritten`, only the memory: no element survives."""
+
+    def problem(self) -> str | None:
+        return self.miscounted(1, 1) or self.retypes()
+
+
+class WriteBack(_Op, name="write_back"):
+    """Leaves its second operand's value in the first, an argument of the function."""
+
+    def problem(self) -> str | None:
+        if problem := self.miscounted(2, 0):
+            return problem
+        return None if isinstance(self.operands[0], ir.BlockArgument) else "must write an argument of the function"
+
+
+class RngState(_Op, name="rng_state"):
+    """Stands for the state that each call takes from PyTorch's generator, until it is lifted to an argument."""
+
+    def problem(self) -> str | None:
+        return self.miscounted(0, 1) or (None if isinstance(self.result.type, Rng) else "must give a '!fusecut.rng'")
+
+
+class Counter(_Op, name="counter"):
+    """Tells one draw from another. It reaches a kernel as an argument, so equal layers share their kernels."""
+
+    def problem(self) -> str | None:
+        return self.miscounted(0, 1) or self.missing("value")
+
+
+class Draw(_Op, name="draw"):
+    """Random numbers of a `distribution`, as a pure function of a state and a counter."""
+
+    def problem(self) -> str | None:
+        if len(self.operands) < 2 or not isinstance(self.operands[0].type, Rng):
+            return "needs a '!fusecut.rng' state and a counter"
+        return self.miscounted(None, 1) or self.missing("distribution")
+
+
+class PackBits(_Op, name="pack_bits"):
+    """A dense boolean tensor, eight elements to a byte in memory order."""
+
+    def problem(self) -> str | None:
+        return self.miscounted(1, 1)
+
+
+class UnpackBits(_Op, name="unpack_bits"):
+    """The inverse of `fusecut.pack_bits`."""
+
+    def problem(self) -> str | None:
+        return self.miscounted(1, 1)

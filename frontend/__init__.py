@@ -1,0 +1,1 @@
+"""Capture with Dynamo and AOTAutograd, decomposition and import."""

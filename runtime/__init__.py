@@ -1,0 +1,1 @@
+"""Loading and launching kernels. Imports neither MLIR nor the IREE compiler."""

@@ -1,0 +1,1 @@
+"""An MLIR compiler for PyTorch training and inference."""
