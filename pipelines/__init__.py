@@ -1,0 +1,1 @@
+"""The passes, the pass lists and the fusecut-opt tool."""

@@ -1,0 +1,74 @@
+"""fuse: forms `fusecut.group` regions, each of which becomes one kernel.
+
+    %a = torch.aten.sin %x                %b = "fusecut.group"(%x) ({
+    %b = torch.aten.cos %a          ->    ^bb0(%in): %0 = torch.aten.sin %in
+                                                     %1 = torch.aten.cos %0
+                                                     "fusecut.yield"(%1) })
+
+It assumes a pure function, apart from ops with effects, which stay outside and in order. A group reads whole tensors
+and takes its own copy of each view that it reads through; views that others need form groups of their own.
+"""
+
+from __future__ import annotations
+
+from fusecut.dialects import facts, graph
+from fusecut.dialects.graph import Graph, Module, Node, Value, remap
+from fusecut.pipelines.bundling import bundle
+from fusecut.pipelines.grouping import Group, Grouping
+from fusecut.pipelines.options import Options
+
+
+def run(module: Module, options: Options) -> None:
+    for function in module.functions.values():
+        fuse(function)
+
+
+def fuse(function: Graph) -> None:
+    grouping = Grouping(function).fuse()
+    bundle(grouping)
+
+    nodes: list[Node] = []
+    placed: dict[Value, Value] = {arg: arg for arg in function.args}
+
+    def outside(value: Value) -> Value:
+        """`value` among the new ops. A view is made when something first needs it."""
+        if value not in placed:
+            views = []
+            while (view := (views[-1].args[0] if views else value)) not in placed:
+                views.append(view.node)
+            mapping = {view: view.twin()}
+            body = Graph([mapping[view]], [_layout_only(v).copy(mapping) for v in reversed(views)], [mapping[value]])
+            placed[value] = Value(value.layout.at(value.offset - view.offset))
+            nodes.append(Node(graph.GROUP, [placed[view]], [placed[value]], source=views[0].source, body=body))
+        return placed[value]
+
+    # Writes to inputs go last: every op before them reads the old values.
+    groups = sorted(grouping.dag.order(), key=lambda group: any(map(facts.writes_an_input, group.members)))
+    for group in groups:
+        if grouping.is_kernel(group):
+            node = _as_node(grouping, group)
+        else:
+            (node,) = group.members
+            node.attrs.setdefault("reason", grouping.refusals[node])
+        node.args = remap(node.args, {operand: outside(operand) for operand in node.operands})
+        nodes.append(node)
+        placed.update(zip(grouping.outputs(group.members) if node.body and grouping.is_kernel(group) else node.results, node.results))
+    function.outputs = [outside(output) if isinstance(output, Value) else output for output in function.outputs]
+    function.nodes = nodes
+
+
+def _layout_only(view: Node) -> Node:
+    if len(view.operands) > 1:
+        view.target, view.args = graph.VIEW, view.args[:1]
+    return view
+
+
+def _as_node(grouping: Grouping, group: Group) -> Node:
+    ops, outputs = grouping.ops(group.members), grouping.outputs(group.members)
+    body, operands = grouping.body(ops, outputs)
+    attrs = {}
+    if group.parts:
+        part_of = {node: number for number, part in enumerate(group.parts) for node in part}
+        attrs["parts"] = tuple(part_of[output.node] for output in outputs if output.node)
+    source = next((op.source for op in reversed(ops) if op.source), None)
+    return Node(graph.GROUP, operands, [output.twin() for output in outputs], attrs, source, body)
