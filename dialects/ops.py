@@ -1,6 +1,10 @@
-"""The `fusecut` dialect. Attributes are written `fusecut.<name>`; docs/architecture.md lists them."""
+"""The `fusecut` dialect. Attributes are written `fusecut.<name>`; docs/architecture.md lists them.
 
-from collections.abc import Sequence
+MLIR gives all values of a variadic list one type when a dialect is defined from Python. Operands or results of mixed
+types therefore pass as one builtin tuple, which a `builtin.unrealized_conversion_cast` packs or unpacks.
+"""
+
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch_mlir import ir
@@ -15,10 +19,20 @@ class Rng(Fusecut.Type, name="rng"):
     """A Philox key and a base counter, as two 64-bit words in device memory."""
 
 
-class _Op(Fusecut.Operation):
-    inputs: Sequence[ext.Operand[Any]]
-    outputs: Sequence[ext.Result[Any]]
+CAST = "builtin.unrealized_conversion_cast"
+# Ops whose first operand stands apart from their variadic list.
+WITH_LEADING_OPERAND = ("fusecut.update", "fusecut.write_back", "fusecut.draw")
 
+
+def flat_types(values: Iterable[ir.Value]) -> list[ir.Type]:
+    """The types of `values`, with a tuple's members in its place."""
+    types = []
+    for type_ in (value.type for value in values):
+        types += map(type_.get_type, range(type_.num_types)) if isinstance(type_, ir.TupleType) else [type_]
+    return types
+
+
+class _Checked(Fusecut.Operation):
     def problem(self) -> str | None:
         return None
 
@@ -33,14 +47,25 @@ class _Op(Fusecut.Operation):
         return f"needs the attribute 'fusecut.{absent[0]}'" if absent else None
 
     def miscounted(self, operands: int | None, results: int) -> str | None:
-        if operands is not None and len(self.operands) != operands:
+        if operands is not None and len(flat_types(self.operands)) != operands:
             return f"takes {operands} operand(s)"
-        return f"has {results} result(s)" if len(self.results) != results else None
+        return f"has {results} result(s)" if len(flat_types(self.results)) != results else None
 
     def retypes(self) -> str | None:
         if not len(self.operands) or self.operands[0].type != self.results[0].type:
             return "must have the type of its first operand"
         return None
+
+
+class _Op(_Checked):
+    inputs: Sequence[ext.Operand[Any]]
+    outputs: Sequence[ext.Result[Any]]
+
+
+class _LedOp(_Checked):
+    first: ext.Operand[Any]
+    inputs: Sequence[ext.Operand[Any]]
+    outputs: Sequence[ext.Result[Any]]
 
 
 class Group(_Op, name="group"):
@@ -54,12 +79,12 @@ class Group(_Op, name="group"):
         if len(self.body.blocks) != 1:
             return "needs one block"
         block = self.body.blocks[0]
-        if [argument.type for argument in block.arguments] != [operand.type for operand in self.operands]:
+        if [argument.type for argument in block.arguments] != flat_types(self.operands):
             return "needs one block argument of the same type for each operand"
         ops = [op.operation for op in block.operations]
         if not ops or ops[-1].name != "fusecut.yield":
             return "must end in 'fusecut.yield'"
-        if [value.type for value in ops[-1].operands] != [result.type for result in self.results]:
+        if flat_types(ops[-1].operands) != flat_types(self.results):
             return "must yield one value of the same type for each result"
         local = set(block.arguments)
         for op in ops:
@@ -96,7 +121,9 @@ class Call(_Op, name="call"):
     def problem(self) -> str | None:
         if "fusecut.updates" in self.attributes:
             updates = list(ir.DenseI64ArrayAttr(self.attributes["fusecut.updates"]))
-            if len(updates) != len(self.results) or max(updates, default=-1) >= len(self.operands):
+            if len(updates) != len(flat_types(self.results)) or max(updates, default=-1) >= len(
+                flat_types(self.operands)
+            ):
                 return "needs an operand's position, or -1, for each result in 'fusecut.updates'"
         return self.missing("object", "name")
 
@@ -108,7 +135,7 @@ class View(_Op, name="view"):
         return self.miscounted(1, 1)
 
 
-class Update(_Op, name="update"):
+class Update(_LedOp, name="update"):
     """A copy of the first operand after the in-place `op` has been applied to its `window`, or to all of it."""
 
     def problem(self) -> str | None:
@@ -122,7 +149,7 @@ class Clone(_Op, name="clone"):
         return self.miscounted(1, 1) or self.retypes()
 
 
-class WriteBack(_Op, name="write_back"):
+class WriteBack(_LedOp, name="write_back"):
     """Leaves its second operand's value in the first, an argument of the function."""
 
     def problem(self) -> str | None:
@@ -145,7 +172,7 @@ class Counter(_Op, name="counter"):
         return self.miscounted(0, 1) or self.missing("value")
 
 
-class Draw(_Op, name="draw"):
+class Draw(_LedOp, name="draw"):
     """Random numbers of a `distribution`, as a pure function of a state and a counter."""
 
     def problem(self) -> str | None:

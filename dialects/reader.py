@@ -13,6 +13,7 @@ from fusecut.dialects import expr, facts, graph
 from fusecut.dialects.context import ELEMENT_TYPES, ENUM_CODES
 from fusecut.dialects.graph import Graph, Module, Node, Source, Value, overload_named
 from fusecut.dialects.layout import Layout
+from fusecut.dialects.ops import CAST, flat_types
 
 _DTYPES = {text: dtype for dtype, text in ELEMENT_TYPES.items()}
 _LITERALS = ("torch.constant.", "torch.prim.ListConstruct", "fusecut.size")
@@ -41,7 +42,7 @@ def read(module: ir.Operation) -> Module:
 
 def why_not_in_group(op: ir.Operation) -> str | None:
     """Why a fusion group may not hold `op`, going by its name alone."""
-    if op.name.startswith((*_LITERALS, "fusecut.yield", graph.UPDATE)):
+    if op.name.startswith((*_LITERALS, CAST, "fusecut.yield", graph.UPDATE)):
         return None
     return _why_not_in_group(_name(op))
 
@@ -136,10 +137,11 @@ def _with_enums(overload: Any, args: list[Any]) -> list[Any]:
 
 def _node(op: ir.Operation, args: list[Any], values: dict[ir.Value, Any]) -> Node:
     attrs = _attrs(op.attributes.items())
-    layouts = attrs.pop("layout", [""] * len(op.results))
-    if isinstance(layouts, str) or len(layouts) != len(op.results):
+    types = flat_types(op.results)
+    layouts = attrs.pop("layout", [""] * len(types))
+    if isinstance(layouts, str) or len(layouts) != len(types):
         raise ValueError("'fusecut.layout' needs a list with one entry for each result")
-    results = [_value(result.type, layout) for result, layout in zip(op.results, layouts)]
+    results = [_value(type_, layout) for type_, layout in zip(types, layouts)]
     target = _target(_name(op))
     body = _block(op.regions[0].blocks[0], [arg.twin() for arg in args], values) if target == graph.GROUP else None
     args = _with_enums(_target(attrs["op"]) if target == graph.UPDATE else target, args)
@@ -151,10 +153,23 @@ def _block(block: ir.Block, args: list[Value], values: dict[ir.Value, Any]) -> G
     *ops, terminator = (op.operation for op in block.operations)
     nodes = []
     for op in ops:
-        operands = [values[operand] for operand in op.operands]
-        if op.name.startswith(_LITERALS):
+        operands = _operands(op, values)
+        if op.name == CAST:
+            _bind(op, operands, values)
+        elif op.name.startswith(_LITERALS):
             values[op.result] = _located(op, _literal, op, operands)
         else:
             nodes.append(_located(op, _node, op, operands, values))
-            values.update(zip(op.results, nodes[-1].results))
-    return Graph(args, nodes, [values[operand] for operand in terminator.operands])
+            _bind(op, nodes[-1].results, values)
+    return Graph(args, nodes, _operands(terminator, values))
+
+
+def _operands(op: ir.Operation, values: dict[ir.Value, Any]) -> list[Any]:
+    """What an op's operands stand for, with a tuple's members in its place."""
+    found = (values[operand] for operand in op.operands)
+    return [member for value in found for member in (value if type(value) is tuple else (value,))]
+
+
+def _bind(op: ir.Operation, results: list[Any], values: dict[ir.Value, Any]) -> None:
+    is_packed = len(op.results) == 1 and isinstance(op.result.type, ir.TupleType)
+    values.update(zip(op.results, [tuple(results)] if is_packed else results))

@@ -113,7 +113,7 @@ class Term:
         # Halves are only a storage format: they convert to and from float32 alone, as in c10.
         if (dtype in HALVES or self.dtype in HALVES) and torch.float32 not in (dtype, self.dtype):
             return self.to(torch.float32).to(dtype)
-        return self.ne(0) if dtype == torch.bool and self.dtype not in HALVES else make("cast", dtype, (self,))
+        return self.ne(0) if dtype == torch.bool else make("cast", dtype, (self,))
 
 
 _interned: WeakValueDictionary[tuple, Term] = WeakValueDictionary()
@@ -167,7 +167,7 @@ def apply(op: str, *operands: Operand) -> Term:
     dtype = args[0].dtype
     if dtype == torch.bool:
         op = {"add": "or", "max": "or", "mul": "and", "min": "and"}.get(op, op)
-    if op in ("mul", "and" if dtype == torch.bool else "mul"):
+    if op == "mul" or (op == "and" and dtype == torch.bool):
         for one, other in (args, args[::-1]):
             if one.is_const(1):
                 return other

@@ -12,6 +12,7 @@ from fusecut.dialects.context import ELEMENT_TYPES, ENUM_CODES
 from fusecut.dialects.expr import Expr
 from fusecut.dialects.graph import Graph, Module, Node, Source, Value, frozen
 from fusecut.dialects.layout import Layout
+from fusecut.dialects.ops import CAST, WITH_LEADING_OPERAND
 
 _CODES = {member: code for members in ENUM_CODES.values() for member, code in members.items()}
 # Whether torch-mlir's own definition of an op accepts these operand and result types.
@@ -124,7 +125,7 @@ class _FunctionWriter:
         for node in graph.nodes:
             self.node(node, at)
         outputs = [self.operand(output, at) for output in graph.outputs]
-        ir.Operation.create(terminator, [], outputs, ip=at)
+        ir.Operation.create(terminator, [], outputs if terminator == "func.return" else _packed(outputs, at), ip=at)
         return outputs
 
     def operand(self, arg: Any, at: ir.InsertionPoint) -> ir.Value:
@@ -154,6 +155,13 @@ class _FunctionWriter:
         if (layouts := _layouts_attribute(tuple(result.layout for result in node.results))) is not None:
             attributes["fusecut.layout"] = layouts
 
+        inputs = [operand.type for operand in operands]
+        unpacked = results
+        if isinstance(node.target, str):
+            leading = int(node.target in WITH_LEADING_OPERAND)
+            operands[leading:] = _packed(operands[leading:], at)
+            results = [ir.TupleType.get_tuple(results)] if _are_mixed(results) else results
+
         def create(name: str, **extra: ir.Attribute) -> ir.Operation:
             regions, location = int(node.body is not None), _location(node.source)
             return ir.Operation.create(name, results, operands, attributes | extra, None, regions, location, at)
@@ -162,15 +170,27 @@ class _FunctionWriter:
             op = create(node.target)
         else:
             name = f"torch.{node.target}".removesuffix(".default")
-            key = (name, *(operand.type for operand in operands), None, *results)
+            key = (name, *inputs, None, *results)
             if key not in _accepted:
                 _accepted[key] = at.block.owner.context.is_registered_operation(name) and _verifies(create(name))
             op = create(name) if _accepted[key] else create("torch.operator", name=_attribute(name))
-        self.values.update(zip(node.results, op.results))
+        made = op if results is unpacked else ir.Operation.create(CAST, unpacked, [op.result], ip=at)
+        self.values.update(zip(node.results, made.results))
         if node.body is not None:
-            block = op.regions[0].blocks.append(*(operand.type for operand in operands))
+            block = op.regions[0].blocks.append(*inputs)
             self.values.update(zip(node.body.args, block.arguments))
             self.block(node.body, block, "fusecut.yield")
+
+
+def _are_mixed(types: list[ir.Type]) -> bool:
+    return any(type_ != types[0] for type_ in types[1:])
+
+
+def _packed(values: list[ir.Value], at: ir.InsertionPoint) -> list[ir.Value]:
+    types = [value.type for value in values]
+    if not _are_mixed(types):
+        return values
+    return [ir.Operation.create(CAST, [ir.TupleType.get_tuple(types)], values, ip=at).result]
 
 
 def _verifies(trial: ir.Operation) -> bool:

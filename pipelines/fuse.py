@@ -46,13 +46,14 @@ def fuse(function: Graph) -> None:
     groups = sorted(grouping.dag.order(), key=lambda group: any(map(facts.writes_an_input, group.members)))
     for group in groups:
         if grouping.is_kernel(group):
-            node = _as_node(grouping, group)
+            node, replaced = _as_node(grouping, group), grouping.outputs(group.members)
         else:
             (node,) = group.members
             node.attrs.setdefault("reason", grouping.refusals[node])
+            replaced = node.results
         node.args = remap(node.args, {operand: outside(operand) for operand in node.operands})
         nodes.append(node)
-        placed.update(zip(grouping.outputs(group.members) if node.body and grouping.is_kernel(group) else node.results, node.results))
+        placed.update(zip(replaced, node.results))
     function.outputs = [outside(output) if isinstance(output, Value) else output for output in function.outputs]
     function.nodes = nodes
 

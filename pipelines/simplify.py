@@ -32,7 +32,7 @@ def run(module: Module, options: Options) -> None:
 
 def simplify(function: Graph) -> None:
     remove_dead(function)
-    visible = {storage_root(output) for output in function.returned()}
+    visible = {value for output in function.returned() for value in (output, storage_root(output))}
     written = {node.args[0] for node in function.nodes if facts.writes_an_input(node)}
     # What an op that PyTorch runs does with a tensor's offset and the rest of its storage is unknown.
     exposed = {storage_root(node.args[0]) for node in function.nodes if _sees_storage(node)}
@@ -49,16 +49,11 @@ def simplify(function: Graph) -> None:
                 continue
         if facts.kind_of(node) in _MERGEABLE and not facts.has_effect(node):
             first = earlier.setdefault(_key(node), node)
-            distinct = node.is_view or not (visible.isdisjoint(first.results) or visible.isdisjoint(node.results))
-            if first is not node and not (distinct and not visible.isdisjoint(_with_views(node, function))):
+            if first is not node and (visible.isdisjoint(first.results) or visible.isdisjoint(node.results)):
                 mapping.update(zip(node.results, first.results))
                 visible.update(new for old, new in zip(node.results, first.results) if old in visible)
     function.outputs = remap(function.outputs, mapping)
     remove_dead(function)
-
-
-def _with_views(node: Node, function: Graph) -> list[Value]:
-    return [node.result.root] if node.is_view and node.result in function.outputs else node.results
 
 
 def remove_dead(function: Graph) -> None:
