@@ -1,0 +1,26 @@
+"""min-cut: splits the joint function, choosing what forward saves and what backward recomputes.
+
+    func.func @joint(%x, %g) {                  func.func @forward(%x) {
+      %a = torch.aten.sin %x                      %b = torch.aten.sin (torch.aten.sin %x)
+      %b = torch.aten.sin %a            ->        return %b, %x }
+      %d = torch.aten.mul.Tensor %g, %a         func.func @backward(%x, %g) {
+      return %b, %d }                             %a = torch.aten.sin %x {fusecut.recomputed}
+                                                  return (torch.aten.mul.Tensor %g, %a) }
+
+`@forward` returns its results, the saved tensors and the saved scalars. `@backward` takes the saved scalars, the saved
+tensors and the tangents. Effects stay in their half and in order, and checkpoint policies are constraints.
+"""
+
+from __future__ import annotations
+
+from fusecut.dialects.graph import Module
+from fusecut.pipelines.joint import Joint
+from fusecut.pipelines.options import Options
+from fusecut.pipelines.pricing import Prices
+
+
+def run(module: Module, options: Options) -> None:
+    if "joint" not in module.functions:
+        return
+    prices = Prices(Joint(module.functions.pop("joint")))
+    module.functions.update(prices.split(prices.cheapest(prices.avoided)).functions)
