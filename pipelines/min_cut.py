@@ -14,13 +14,21 @@ tensors and the tangents. Effects stay in their half and in order, and checkpoin
 from __future__ import annotations
 
 from fusecut.dialects.graph import Module
+from fusecut.pipelines import planner
 from fusecut.pipelines.joint import Joint
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.pricing import Prices
 
 
 def run(module: Module, options: Options) -> None:
+    budget = options.memory_budget
     if "joint" not in module.functions:
+        if budget is not None and "forward" in module.functions:
+            planner.check_within(budget, module, options)
         return
-    prices = Prices(Joint(module.functions.pop("joint")))
-    module.functions.update(prices.split(prices.cheapest(prices.avoided)).functions)
+    prices = Prices(Joint(module.functions["joint"]))
+    plan = prices.cheapest(prices.avoided)
+    if budget is not None:
+        plan = planner.plan_within(budget, prices, plan, options)
+    del module.functions["joint"]
+    module.functions.update(prices.split(plan).functions)

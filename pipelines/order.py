@@ -11,6 +11,8 @@ that it can run in place. Effects keep their order, and writes to inputs stay la
 
 from __future__ import annotations
 
+from itertools import pairwise
+
 from fusecut.dialects import facts
 from fusecut.dialects.facts import Kind
 from fusecut.dialects.graph import Graph, Module, Node, Value, leaves
@@ -42,7 +44,7 @@ class _Scheduler:
         self.kept.update(arg for arg in function.args if not frees_arguments or arg.attrs.get("role") == "input")
         self.before = {node: [operand.node for operand in node.operands if operand.node] for node in function.nodes}
         effects = [node for node in function.nodes if facts.has_effect(node)]
-        for earlier, later in zip(effects, effects[1:]):
+        for earlier, later in pairwise(effects):
             self.before[later].append(earlier)
 
     def schedule(self) -> list[Node]:

@@ -28,6 +28,8 @@ _INSTRUCTIONS_PER_DRAW = 20
 # Rates relative to a half-precision matrix product.
 _ATTENTION_RATE = 0.5
 _CUDA_FULL_PRECISION_RATE = 0.1
+# A price of memory that outweighs time, as a multiple of what the average byte costs to recompute.
+_DOMINANT = 1000
 _RECOMPUTE_POLICIES = ("must_recompute", "prefer_recompute")
 
 
@@ -57,6 +59,7 @@ class Prices:
         # Why an op is never recomputed, and why it is recomputed only to meet a budget.
         self.forbidden = {node: reason for node in joint.early if (reason := self._why_never(node))}
         self.forced = self._apply_checkpoints()
+        self.forced.update(node for node in joint.early if _is_alias(node) and node not in self.forbidden)
         free = [node for node in joint.early if node not in self.forbidden and node not in self.forced]
         self.avoided = {node: reason for node in free if (reason := self._why_not_by_default(node))}
         self.late = set(joint.late)
@@ -75,13 +78,25 @@ class Prices:
         """The minimum cut that recomputes nothing `banned`, when each byte held costs `surcharge` more."""
         early = self.joint.early
         ops = [
-            cut_solver.Op(*edges, math.inf if node in banned else self.recompute_cost.get(node, math.inf))
+            cut_solver.Op(*edges, self.recompute_cost.get(node, math.inf))
+            if node not in banned or node in self.forced
+            else cut_solver.Op(*edges, math.inf)
             for node, edges in zip(early, self._edges)
         ]
         ops.append(cut_solver.Op((), range(len(self.joint.primals)), math.inf))
         costs = [self.save_cost[value] + surcharge * self.held[value] for value in self.values]
         cut = cut_solver.solve(ops, costs, [self._numbers[value] for value in self.joint.needed])
-        return self.joint.plan({early[number] for number in cut.recomputed} | self.forced)
+        return self.plan({early[number] for number in cut.recomputed})
+
+    def smallest(self, banned: Collection[Node]) -> Plan:
+        """The cut that holds the fewest bytes, and among nearly equal ones the fastest."""
+        return self.cheapest(banned, _DOMINANT * sum(self.recompute_cost.values()) / max(1, sum(self.held.values())))
+
+    def plan(self, recomputable: set[Node]) -> Plan:
+        return self.joint.plan(recomputable | self.forced)
+
+    def total(self, plan: Plan) -> float:
+        return sum(self.save_cost[v] for v in plan.saved) + sum(self.recompute_cost[n] for n in plan.recomputed)
 
     def split(self, plan: Plan) -> Module:
         return self.joint.split(plan, self.packed, {value: self._why_saved(value) for value in plan.saved})
@@ -129,9 +144,8 @@ class Prices:
         tagged = [n for n in joint.early if n.attrs.get("policy") in _RECOMPUTE_POLICIES and not n.is_backward]
         region = _outermost_regions([node for node in joint.early if "policy" in node.attrs and not node.is_backward])
         for node in tagged:
-            for value in joint.reads[node]:
-                outside = value.node and region.get(value.node) != region[node]
-                if outside and value.node and value not in self.static and not _is_alias(value.node):
+            for value in map(storage_root, joint.reads[node]):
+                if value.node and region.get(value.node) != region[node] and value not in self.static:
                     self.forbidden.setdefault(value.node, "an input of a checkpointed region")
 
         # What follows from unrepeatable numbers alone, such as a mask, may be saved in their place.
