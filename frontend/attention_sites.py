@@ -71,9 +71,10 @@ def find_sites(graph: fx.Graph, eager_random: bool) -> list[Site]:
         site = None
         if op_name(node) == "scaled_dot_product_attention":
             site = _library_call(node)
-        elif op_name(node) in _PRODUCTS and (site := _written_out(node)):
-            if any(region[step] != region[node] for step in site.steps):
-                continue
+        elif op_name(node) in _PRODUCTS:
+            site = _written_out(node)
+        if site and any(region[step] != region[node] for step in site.steps):
+            continue
         if site and not (eager_random and site.is_written_out and hint(example(site.dropout)) != 0):
             sites.append(site)
     return sites
@@ -120,9 +121,11 @@ def _maskings(site: Site, node: fx.Node) -> list[tuple[Any, Mask, Any]]:
     found = []
     for scores, tensor, negated, fill in ways:
         mask = site.mask_of(tensor, negated)
-        if mask and isinstance(scores, fx.Node) and (example(tensor).dtype == torch.bool) == (name != "add"):
-            if name == "add" or (fill is not None and drops(fill, example(node).dtype)):
-                found.append((scores, mask, fill))
+        if mask is None or not isinstance(scores, fx.Node) or not example(node).is_floating_point():
+            continue
+        is_boolean = example(tensor).dtype == torch.bool
+        if not is_boolean if name == "add" else is_boolean and fill is not None and drops(fill, example(node).dtype):
+            found.append((scores, mask, fill))
     return found
 
 

@@ -1,0 +1,105 @@
+"""align-products: pads a matrix product with zeros until the tensor-core kernels can load its rows.
+
+                                                    %p = torch.aten.constant_pad_nd %w : [768, 50304]
+    %y = torch.aten.mm %x, %w : [8192, 50257]   ->  %z = torch.aten.mm %x, %p : [8192, 50304]
+                                                    %y = fusecut.view %z : [8192, 50257], strides [50304, 1]
+
+Padding fuses with the kernel that makes the operand, and products that share an operand share its padded form. Kernels
+read the result through the view. If the caller or an unknown op gets the result, it is copied into eager's layout.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import torch
+
+from fusecut.dialects.expr import Size
+from fusecut.dialects.graph import Module, Node
+from fusecut.dialects.layout import Layout
+from fusecut.pipelines.options import Options
+from fusecut.pipelines.products import (
+    ALIGNMENT,
+    Editor,
+    Matrix,
+    Product,
+    comes_from_a_kernel,
+    copy_seconds,
+    product_seconds,
+)
+
+aten = torch.ops.aten
+
+# On an H100, GPT-2 spent 4.5 ms in a misaligned kernel for a head whose three products take 1.1 ms each when aligned.
+MISALIGNED_SLOWDOWN = 3.0
+# A long dimension is padded to whole 128-byte lines, which adds at most 3% to it.
+_LINE, _LONG = 64, 2048
+
+
+def run(module: Module, options: Options) -> None:
+    for function in module.functions.values():
+        aligner = _Aligner(Editor(function))
+        for product in aligner.editor.products():
+            aligner.align(product)
+        for (matrix, _), padded in aligner.padded.items():
+            aligner.editor.share(matrix, replace(padded, sizes=matrix.sizes))
+
+
+def _aligned(size: Size) -> Size:
+    if not isinstance(size, int) or size % ALIGNMENT == 0 or size == 1:
+        return size
+    unit = _LINE if size >= _LONG else ALIGNMENT
+    return -(-size // unit) * unit
+
+
+class _Aligner:
+    def __init__(self, editor: Editor) -> None:
+        self.editor = editor
+        # A matrix that is stored row by row and its new sizes -> its padded form.
+        self.padded: dict[tuple[Matrix, tuple[Size, Size]], Matrix] = {}
+
+    def align(self, product: Product) -> None:
+        (left, right), bias, node = product.factors, product.bias, product.node
+        rows, terms, columns = product.shape
+        # Only a dimension along which some matrix is contiguous needs alignment.
+        shape = (
+            _aligned(rows) if left.inner == 0 else rows,
+            _aligned(terms) if left.inner == 1 or right.inner == 0 else terms,
+            _aligned(columns),
+        )
+        if shape == product.shape:
+            return
+        wanted = [(left, shape[:2]), (right, shape[1:]), *([(bias, (1, shape[2]))] if bias else [])]
+        result = Matrix.of(node.result)
+        copied = [matrix.nbytes for matrix, sizes in wanted if self._takes_a_pass(matrix, sizes)]
+        is_resized = (shape[0], shape[2]) != result.sizes
+        if is_resized and self.editor.needs_a_copy(result, replace(result, strides=(shape[2], 1))):
+            copied.append(result.nbytes)
+        before = product_seconds(product.shape, MISALIGNED_SLOWDOWN)
+        if product_seconds(shape) + sum(map(copy_seconds, copied)) >= before:
+            return
+        whole = self.editor.multiply(node, *(self._pad(node, matrix, sizes) for matrix, sizes in wanted))
+        if is_resized:
+            self.editor.move_result(node, replace(whole, sizes=result.sizes))
+        else:
+            self.editor.substitute(node.result, whole.root)
+        self.editor.restore_order()
+
+    def _takes_a_pass(self, matrix: Matrix, sizes: tuple[Size, Size]) -> bool:
+        key = (matrix.by_rows, sizes if matrix.inner else sizes[::-1])
+        return sizes != matrix.sizes and key not in self.padded and not comes_from_a_kernel(matrix)
+
+    def _pad(self, before: Node, matrix: Matrix, sizes: tuple[Size, Size]) -> Matrix:
+        if sizes == matrix.sizes:
+            return matrix
+        if matrix.inner == 0:
+            return self._pad(before, matrix.transposed, sizes[::-1]).transposed
+        if (matrix, sizes) not in self.padded:
+            like = matrix.root.layout
+            amounts = [0, sizes[1] - matrix.sizes[1], 0, sizes[0] - matrix.sizes[0]]
+            args = [self.editor.view(before, matrix), amounts, 0]
+            padded = self.editor.add(
+                before, aten.constant_pad_nd.default, args, Layout.contiguous(sizes, like.dtype, like.device)
+            )
+            self.padded[matrix, sizes] = Matrix.of(padded)
+        return self.padded[matrix, sizes]
