@@ -1,0 +1,99 @@
+"""Loads IREE's PTX and launches it on PyTorch's current stream."""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+
+MIN_CAPABILITY = (8, 0)
+_HEADER_BYTES = 64
+# cuLaunchKernel's `extra`: the address of the parameters, the address of their size, the end, and then that size.
+_EXTRA = "6Q"
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
+
+
+def ptx_and_shared_bytes(executable: bytes) -> tuple[bytes, int]:
+    """Reads the first module and export of an IREE CUDA executable, a flatbuffer behind a header."""
+    data = executable[_HEADER_BYTES:]
+
+    def number(code: str, at: int) -> int:
+        return struct.unpack_from(code, data, at)[0]
+
+    def follow(at: int) -> int:
+        return at + number("<I", at)
+
+    def field(table: int, index: int) -> int:
+        vtable, slot = table - number("<i", table), 4 + 2 * index
+        offset = number("<H", vtable + slot) if slot < number("<H", vtable) else 0
+        return offset and table + offset
+
+    export, module = (follow(follow(field(follow(0), index)) + 4) for index in (0, 1))
+    text, shared = follow(field(module, 0)), field(export, 3)
+    return data[text + 4 : text + 4 + number("<I", text)], shared and number("<I", shared)
+
+
+@cache
+def _driver() -> Any:
+    try:
+        from cuda.bindings import driver
+    except ImportError as error:
+        raise RuntimeError(f"fusecut cannot launch CUDA kernels without cuda-bindings: {error}") from error
+    return driver
+
+
+def _checked(status: Any, *results: Any) -> Any:
+    if status == _driver().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise torch.OutOfMemoryError("CUDA is out of memory while it loads or launches a fusecut kernel")
+    if status:
+        raise RuntimeError(f"CUDA error: {_driver().cuGetErrorString(status)[1].decode()}")
+    return results[0] if results else None
+
+
+@cache
+def _context(device: int) -> Any:
+    if (capability := torch.cuda.get_device_capability(device)) < MIN_CAPABILITY:
+        raise RuntimeError(f"fusecut needs a GPU of compute capability {MIN_CAPABILITY} or later, not {capability}")
+    driver = _driver()
+    _checked(*driver.cuInit(0))
+    return _checked(*driver.cuDevicePrimaryCtxRetain(_checked(*driver.cuDeviceGet(device))))
+
+
+def _in_context(device: int, call: Callable[[], tuple]) -> Any:
+    driver = _driver()
+    _checked(*driver.cuCtxPushCurrent(_context(device)))
+    try:
+        return _checked(*call())
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+@cache
+def _function(executable: bytes, name: str, device: int) -> tuple[Any, int]:
+    driver = _driver()
+    ptx, shared_bytes = ptx_and_shared_bytes(executable)
+    module = _in_context(device, lambda: driver.cuModuleLoadData(ptx + b"\0"))
+    return _in_context(device, lambda: driver.cuModuleGetFunction(module, name.encode())), shared_bytes
+
+
+def launcher(executable: bytes, name: str, device: int, threads: int, codes: str) -> Callable[..., None]:
+    """A function of the workgroup count and the parameters, which `codes` describes for `struct`."""
+    function, shared_bytes = _function(executable, name, device)
+    layout, extra_bytes = struct.Struct(f"={_EXTRA}{codes}"), struct.calcsize(_EXTRA)
+    block_type, size = ctypes.c_uint64 * (layout.size // 8), layout.size - extra_bytes
+    pack, address_of, launch_kernel = layout.pack_into, ctypes.addressof, _driver().cuLaunchKernel
+    current_stream = torch._C._cuda_getCurrentRawStream
+
+    def launch(workgroups: int, *parameters: float) -> None:
+        block = block_type()
+        at = address_of(block)
+        pack(block, 0, _BUFFER_POINTER, at + extra_bytes, _BUFFER_SIZE, at + extra_bytes - 8, _END, size, *parameters)
+        arguments = function, workgroups, 1, 1, threads, 1, 1, shared_bytes, current_stream(device), 0, at
+        if launch_kernel(*arguments)[0]:  # a thread that has not used this device yet has no context for it
+            _in_context(device, lambda: launch_kernel(*arguments))
+
+    return launch

@@ -1,0 +1,96 @@
+"""Runs the CUDA schedules on the CPU, with one OpenMP thread for each thread of a workgroup.
+
+It checks everything about a schedule but CUDA's own instructions, on machines without a GPU.
+"""
+
+from contextlib import contextmanager
+from dataclasses import replace
+from unittest import mock
+
+import torch
+
+from fusecut.codegen import kernel, launch, variants
+from fusecut.codegen.cpu_math import CpuArithmetic
+from fusecut.codegen.cpu_schedule import CpuTarget
+from fusecut.codegen.cuda_target import CudaTarget
+from fusecut.dialects import cost
+from fusecut.dialects.body import Body
+from fusecut.pipelines import grouping
+
+_SHARED_BYTES = 48 * 1024
+_MAX_THREADS = 1024
+
+
+class EmulatedTarget(CudaTarget):
+    arithmetic_type = CpuArithmetic
+    fail = CpuTarget.fail
+
+    def prepare(self, bodies):
+        CpuTarget.prepare(self, bodies)
+        self.shared = {}
+
+    def thread(self, threads):
+        return self.indices.named(self.builder.hoisted("hal.interface.workgroup.id[0] : index", "index"), threads)
+
+    def each_workgroup(self, workgroups, body):
+        def step(workgroup, _):
+            body(workgroup)
+            self.barrier()
+
+        self.indices.loop((0, workgroups, 1), [], step)
+
+    def barrier(self):
+        self.builder.declarations["llvm.func @GOMP_barrier() attributes {hal.import.static}"] = None
+        self.builder.do("llvm.call @GOMP_barrier() : () -> ()")
+
+    def shared_memory(self, element, length, number):
+        key, b = (element, length, number), self.builder
+        if key not in self.shared:
+            name = f"shared{len(self.shared)}"
+            self.shared[key] = name
+            memref = f"memref<{length}x{element}>"
+            b.declarations[f'memref.global "private" @{name} : {memref} = uninitialized'] = None
+            assert sum(n * int(e[1:]) // 8 for e, n, k in self.shared if k >= 0) <= _SHARED_BYTES
+        memref = f"memref<{length}x{element}>"
+        return b.hoisted(f"memref.get_global @{self.shared[key]} : {memref}", memref)
+
+    def swap_words(self, word, distance):
+        words, thread = self.shared_memory("i32", _MAX_THREADS, -1), self.thread(_MAX_THREADS)
+        self.memory.write(words, thread, word)
+        self.barrier()
+        other = self.indices.named(self.builder.arith("xori", self.indices.value(thread), distance), _MAX_THREADS)
+        result = self.memory.read(words, other, again=True)
+        self.barrier()
+        return result
+
+    merge = CudaTarget.compare_and_swap
+
+
+def _emulated_launcher(original):
+    def launcher(dispatch, device):
+        run = original(dispatch, device)
+        return lambda workgroups, threads, *parameters: run(dispatch.threads, dispatch.threads, *parameters)
+
+    return launcher
+
+
+def _forget():
+    kernel._slot.cache_clear()
+    grouping._estimate_slot.cache_clear()
+    torch._dynamo.reset()
+
+
+@contextmanager
+def emulated_gpu():
+    backend = replace(variants.CUDA, target=EmulatedTarget)
+    with (
+        mock.patch.dict(variants.BACKENDS, cpu=backend),
+        mock.patch.object(launch, "_launcher", _emulated_launcher(launch._launcher)),
+        mock.patch.object(Body, "is_cuda", True),
+        mock.patch.object(cost, "CPU", cost.GPU),
+    ):
+        _forget()
+        try:
+            yield
+        finally:
+            _forget()
