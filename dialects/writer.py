@@ -162,7 +162,7 @@ class _FunctionWriter:
             operands[leading:] = _packed(operands[leading:], at)
             results = [ir.TupleType.get_tuple(results)] if _are_mixed(results) else results
 
-        def create(name: str, **extra: ir.Attribute) -> ir.Operation:
+        def create(name: str, /, **extra: ir.Attribute) -> ir.Operation:
             regions, location = int(node.body is not None), _location(node.source)
             return ir.Operation.create(name, results, operands, attributes | extra, None, regions, location, at)
 

@@ -1,0 +1,67 @@
+"""Draws and packed bits in PyTorch ops, giving what a kernel would. Each function fills a dense result."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from fusecut.dialects.terms import math_type
+
+_LOW = 0xFFFFFFFF
+_MULTIPLIERS = 0xD2511F53, 0xCD9E8D57
+_KEY_STEPS = 0x9E3779B9, 0xBB67AE85
+_ROUNDS = 10
+
+
+def _in_memory_order(dense: Tensor) -> Tensor:
+    return dense.as_strided([dense.numel()], [1])
+
+
+def philox(key0: Tensor, key1: Tensor, stream: int, count: int) -> Tensor:
+    """The first `count` words of Philox4x32-10, as unsigned numbers in int64."""
+    blocks = torch.arange((count + 3) // 4, device=key0.device)
+    low, high = key0 & _LOW, (key0 >> 32) & _LOW
+    a, b, c, d = blocks & _LOW, (blocks >> 32) | (stream << 24), key1 & _LOW, (key1 >> 32) & _LOW
+    for _ in range(_ROUNDS):
+        first, second = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]  # they wrap, which keeps all 64 bits
+        a, b, c, d = ((second >> 32) & _LOW) ^ b ^ low, second & _LOW, ((first >> 32) & _LOW) ^ d ^ high, first & _LOW
+        low, high = (low + _KEY_STEPS[0]) & _LOW, (high + _KEY_STEPS[1]) & _LOW
+    return torch.stack([a, b, c, d], 1).view(-1)[:count]
+
+
+def draw(result: Tensor, state: Tensor, counter: int, *bounds: int, distribution: str) -> None:
+    def word(stream: int) -> Tensor:
+        return philox(state[0], state[1] + counter, stream, result.numel())
+
+    def wide(stream: int) -> Tensor:
+        return (word(stream) << 32) | word(stream + 1)
+
+    def uniform(dtype: torch.dtype, stream: int) -> Tensor:
+        bits = 1 - round(math.log2(torch.finfo(dtype).eps))
+        source = wide(2 * stream) if bits > 32 else word(stream)
+        return (source & (1 << bits) - 1).to(math_type(dtype)) * 2.0**-bits
+
+    if distribution == "uniform":
+        values = uniform(result.dtype, 0)
+    elif distribution == "normal":
+        dtype = math_type(result.dtype)
+        values = ((1 - uniform(dtype, 0)).log() * -2).sqrt() * (uniform(dtype, 1) * math.tau).cos()
+    else:
+        low, high = bounds
+        values = low + (wide(0) & (1 << 63) - 1) % (high - low)
+    _in_memory_order(result).copy_(values)
+
+
+def _bits(device: torch.device) -> Tensor:
+    return 1 << torch.arange(8, dtype=torch.uint8, device=device)
+
+
+def pack_bits(result: Tensor, mask: Tensor) -> None:
+    padded = torch.constant_pad_nd(_in_memory_order(mask), [0, -mask.numel() % 8])
+    result.copy_((padded.view(-1, 8) * _bits(mask.device)).sum(1))
+
+
+def unpack_bits(result: Tensor, packed: Tensor) -> None:
+    _in_memory_order(result).copy_((packed[:, None] & _bits(packed.device)).view(-1)[: result.numel()])

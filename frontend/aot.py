@@ -1,0 +1,102 @@
+"""The glue to AOTAutograd, which keeps the autograd plumbing and hands over one functional graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch._aot_autograd.descriptors import (
+    InputMutationAOTOutput,
+    PlainAOTInput,
+    SyntheticBaseAOTInput,
+    ViewBaseAOTInput,
+)
+from torch._guards import detect_fake_mode
+from torch.fx import GraphModule
+
+from fusecut.codegen.host import build_programs
+from fusecut.dialects import graph
+from fusecut.dialects.context import compiling
+from fusecut.dialects.graph import Graph, Module
+from fusecut.frontend import hazards, record, thin
+from fusecut.frontend.examples import Examples
+from fusecut.frontend.importer import import_graph
+from fusecut.pipelines.dump import Dump
+from fusecut.pipelines.options import Options
+from fusecut.pipelines.pipeline import PIPELINE, run_passes, to_mlir
+
+
+class Session:
+    """The compilation of one graph from Dynamo."""
+
+    def __init__(self, gm: GraphModule, example_inputs: Sequence[Any], options: Options) -> None:
+        self.gm, self.example_inputs, self.options = gm, example_inputs, options
+        # The positions of the inputs that the graph may write.
+        self.written: set[int] = set()
+
+    def compile(self) -> Callable[..., Any]:
+        return aot_autograd(
+            fw_compiler=thin.unwrap,
+            bw_compiler=thin.unwrap,
+            inference_compiler=self.inference,
+            partition_fn=self.partition,
+            keep_inference_input_mutations=True,
+        )(self.gm, self.example_inputs)
+
+    def inference(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        examples = _examples_of(gm)
+        function = import_graph(gm, examples, self.options)
+        self.note_writes(gm, function)
+        return thin.boxed(self.lower("forward", function, examples).programs["forward"])
+
+    def partition(
+        self,
+        gm: GraphModule,
+        joint_inputs: Any,
+        *,
+        num_fwd_outputs: int,
+        static_lifetime_input_indices: Sequence[int] | None = None,
+    ) -> tuple[GraphModule, GraphModule]:
+        examples = _examples_of(gm)
+        function = import_graph(gm, examples, self.options, num_fwd_outputs)
+        self.note_writes(gm, function)
+        placeholders = zip(function.args, gm.graph.find_nodes(op="placeholder"))
+        inputs = [arg for arg, node in placeholders if not thin.is_tangent(node) and "token" not in node.name]
+        for position in static_lifetime_input_indices or ():
+            if position < len(inputs) and inputs[position].layout:
+                inputs[position].attrs["role"] = "parameter"
+        return thin.halves(gm, self.lower("joint", function, examples), examples)
+
+    def note_writes(self, gm: GraphModule, function: Graph) -> None:
+        """Finds the inputs that the graph writes, or returns new values for, and refuses what cannot be compiled."""
+        outputs = gm.graph.find_nodes(op="output")[0].meta.get("desc") or ()
+        replaced = {output.mutated_input for output in outputs if isinstance(output, InputMutationAOTOutput)}
+        written = {node.args[0] for node in function.nodes if node.target == graph.WRITE_BACK}
+        for arg, node in zip(function.args, gm.graph.find_nodes(op="placeholder")):
+            described = node.meta.get("desc")
+            if isinstance(described, SyntheticBaseAOTInput | ViewBaseAOTInput):
+                # Inputs that overlap have become views of this one, at offsets that no guard covers.
+                raise hazards.Uncompilable(hazards.OVERLAP)
+            if described in replaced or getattr(described, "base", None) in replaced:
+                arg.attrs["overwritten"] = True
+            if isinstance(described, PlainAOTInput) and (arg in written or described in replaced):
+                self.written.add(described.idx)
+        hazards.check_strided_reads(self.gm, self.written)
+        hazards.check_windows(function)
+
+    def lower(self, name: str, function: Graph, examples: Examples) -> record.Compiled:
+        dump = Dump.from_environment()
+        with compiling(), torch._subclasses.fake_tensor.unset_fake_temporarily():
+            module = run_passes(to_mlir(Module({name: function})), PIPELINE, self.options, dump)
+            compiled = record.Compiled(module, build_programs(module, examples.objects))
+        for half, program in compiled.programs.items():
+            dump.text(f"{half}.py", program.source)
+        record.compiled(compiled)
+        return compiled
+
+
+def _examples_of(gm: GraphModule) -> Examples:
+    values = [node.meta.get("val") for node in gm.graph.find_nodes(op="placeholder") if not thin.is_tangent(node)]
+    return Examples(detect_fake_mode(values), values)

@@ -1,0 +1,26 @@
+"""`fusecut.compile`."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from fusecut.frontend.backend import backend
+from fusecut.pipelines.options import Options
+
+
+def compile(fn_or_module: Any = None, *, dynamic: bool | None = None, fullgraph: bool = False, **options: Any) -> Any:
+    """Compiles a function or module, on its first call, for the device that its tensors are on.
+
+    Without `fn_or_module` it returns a decorator. `dynamic` and `fullgraph` are those of `torch.compile`, and `options`
+    are the fields of `fusecut.pipelines.options.Options`.
+    """
+    Options.of(**options)
+    if fn_or_module is None:
+        return partial(compile, dynamic=dynamic, fullgraph=fullgraph, **options)
+    if not callable(fn_or_module):
+        raise TypeError(f"fusecut.compile takes a function or a module, not {type(fn_or_module).__name__}")
+    # Dynamo compares a backend's options before it reuses compiled code.
+    return torch.compile(fn_or_module, backend=backend, dynamic=dynamic, fullgraph=fullgraph, options=options or None)

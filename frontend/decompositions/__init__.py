@@ -1,0 +1,49 @@
+"""Which ops are decomposed, and into what. Our own rules come first, and PyTorch's cover the long tail."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import _decomp
+
+from fusecut.dialects.graph import overloads
+from fusecut.frontend.decompositions import foreach, moves, norms, random, reductions  # noqa: F401
+from fusecut.frontend.decompositions.rules import RULES
+
+# Ops for which PyTorch itself launches several kernels, or makes temporaries.
+WORTHWHILE_ALONE = frozenset(overloads("logsumexp.default native_dropout.default _safe_softmax.default"))
+
+# Outside PyTorch's core set of decompositions, but bound by memory like the rest.
+_ALSO = """
+    native_group_norm linalg_vector_norm repeat index_fill tril triu roll avg_pool1d upsample_nearest1d
+    upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d reflection_pad1d reflection_pad2d replication_pad1d
+    replication_pad2d aminmax glu elu
+"""
+# Matrix products, and ops whose decompositions drop a check of the input's values or sum in another way.
+_NEVER = """
+    mv dot vdot addmv addr baddbmm linalg_cross binary_cross_entropy unfold_backward _unsafe_masked_index
+    _unsafe_masked_index_put_accumulate multi_margin_loss multilabel_margin_loss_forward im2col col2im
+"""
+
+
+@cache
+def _borrowed() -> dict[Any, Callable[..., Any]]:
+    core, also, never = _decomp._core_aten_decompositions_post_autograd(), _ALSO.split(), _NEVER.split()
+
+    def is_wanted(op: Any) -> bool:
+        if not isinstance(op, torch._ops.OpOverload) or op.namespace != "aten" or op._schema.is_mutable or op.is_view:
+            return False
+        name = op.overloadpacket.__name__
+        if name in never or "attention" in name or "conv" in name or name.startswith("unsafe_"):
+            return False
+        return op in core or name in also or torch.Tag.pointwise in op.tags
+
+    return {op: rule for op, rule in _decomp.decomposition_table.items() if is_wanted(op)}
+
+
+def rule_for(op: Any) -> Callable[..., Any] | None:
+    """A function with the op's signature. It may return `NotImplemented`."""
+    return RULES.get(op) or _borrowed().get(op)

@@ -1,0 +1,60 @@
+"""Ops that only move or convert elements, and the primitives that PyTorch's decompositions end in."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusecut.frontend.decompositions.rules import rule, widened
+
+
+def _padded(x: Tensor, dim: int, before: int, size: int) -> Tensor:
+    return torch.constant_pad_nd(x, [0, 0] * (x.dim() - 1 - dim) + [before, size - before - x.shape[dim]])
+
+
+@rule("slice_backward.default")
+def slice_backward(grad: Tensor, sizes: list[int], dim: int, start: int, end: int, step: int) -> Tensor:
+    if step != 1:
+        return torch.slice_scatter(grad.new_zeros(sizes), grad, dim, start, end, step)
+    start = max(start + sizes[dim], 0) if start < 0 else start
+    return _padded(grad, dim % len(sizes), start, sizes[dim])
+
+
+@rule("select_backward.default")
+def select_backward(grad: Tensor, sizes: list[int], dim: int, index: int) -> Tensor:
+    dim %= len(sizes)
+    return _padded(grad.unsqueeze(dim), dim, index + sizes[dim] if index < 0 else index, sizes[dim])
+
+
+@rule("stack.default")
+def stack(tensors: list[Tensor], dim: int) -> Tensor:
+    return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+@rule("embedding_dense_backward.default")
+def embedding_backward(grad: Tensor, rows: Tensor, count: int, padding: int, by_frequency: bool) -> Any:
+    if by_frequency:
+        return NotImplemented
+    grad = widened(grad)
+    grad = grad if padding < 0 else grad.masked_fill((rows == padding).unsqueeze(-1), 0)
+    return grad.new_zeros([count, grad.shape[-1]]).index_put([rows], grad, accumulate=True)
+
+
+@rule("prims.convert_element_type.default")
+def convert(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.to(dtype)
+
+
+@rule("prims.iota.default")
+def iota(length: int, *, start: int, step: int, dtype: torch.dtype, device: torch.device, requires_grad: bool) -> Any:
+    return torch.arange(start, start + length * step, step, dtype=dtype, device=device)
+
+
+rule("prims.where.default")(torch.where)
+rule("prims.rev.default")(torch.flip)
+rule("prims.cat.default")(torch.cat)
+rule("prims.clone.default")(lambda x, memory_format: x.clone())
+for _name in "add sub mul neg abs sign signbit eq ne lt le gt ge maximum minimum exp log sqrt".split():
+    rule(f"prims.{_name}.default")(getattr(torch, _name))

@@ -1,0 +1,143 @@
+"""Layer, RMS and batch normalization. Variances take two passes, which stay exact far from zero."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusecut.frontend.decompositions.rules import rule, widened
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None = None) -> Tensor:
+    x = x if weight is None else x * widened(weight)
+    return x if bias is None else x + widened(bias)
+
+
+def _split_dims(x: Tensor, shape: list[int]) -> tuple[list[int], list[int]]:
+    first = x.dim() - len(shape)
+    return list(range(first)), list(range(first, x.dim()))
+
+
+def _sum(x: Tensor, dims: list[int]) -> Tensor:
+    return x.sum(dims) if dims else x
+
+
+@rule("native_layer_norm.default")
+def layer_norm(x: Tensor, shape: list[int], weight: Tensor | None, bias: Tensor | None, eps: float) -> Any:
+    x, (_, inner) = widened(x), _split_dims(x, shape)
+    mean = x.mean(inner, keepdim=True)
+    centered = x - mean
+    rstd = ((centered * centered).mean(inner, keepdim=True) + eps).rsqrt()
+    return _affine(centered * rstd, weight, bias), mean, rstd
+
+
+@rule("native_layer_norm_backward.default")
+def layer_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    shape: list[int],
+    mean: Tensor,
+    rstd: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    wanted: list[bool],
+) -> Any:
+    grad, rstd, (outer, inner) = widened(grad), widened(rstd), _split_dims(x, shape)
+    normalized = (widened(x) - widened(mean)) * rstd
+    scaled = _affine(grad, weight)
+    along = (scaled * normalized).mean(inner, keepdim=True)
+    return (
+        (scaled - scaled.mean(inner, keepdim=True) - normalized * along) * rstd if wanted[0] else None,
+        _sum(grad * normalized, outer) if wanted[1] else None,
+        _sum(grad, outer) if wanted[2] else None,
+    )
+
+
+@rule("_fused_rms_norm.default")
+def rms_norm(x: Tensor, shape: list[int], weight: Tensor | None, eps: float | None) -> Any:
+    x, (_, inner) = widened(x), _split_dims(x, shape)
+    rstd = ((x * x).mean(inner, keepdim=True) + (torch.finfo(x.dtype).eps if eps is None else eps)).rsqrt()
+    return _affine(x * rstd, weight), rstd
+
+
+@rule("_fused_rms_norm_backward.default")
+def rms_norm_backward(
+    grad: Tensor, x: Tensor, shape: list[int], rstd: Tensor, weight: Tensor | None, wanted: list[bool]
+) -> Any:
+    grad, (outer, inner) = widened(grad), _split_dims(x, shape)
+    rstd = widened(rstd).view([*x.shape[: len(outer)], *[1] * len(inner)])
+    normalized, scaled = widened(x) * rstd, _affine(grad, weight)
+    return (
+        (scaled - normalized * (scaled * normalized).mean(inner, keepdim=True)) * rstd if wanted[0] else None,
+        _sum(grad * normalized, outer) if wanted[1] else None,
+    )
+
+
+def _per_channel(x: Tensor, values: Tensor | None) -> Any:
+    return None if values is None else widened(values).view([-1] + [1] * (x.dim() - 2))
+
+
+def _across_channels(x: Tensor) -> list[int]:
+    return [0, *range(2, x.dim())]
+
+
+@rule("_native_batch_norm_legit_functional.default")
+def batch_norm(
+    x: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    running_mean: Any,
+    running_var: Any,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Any:
+    x, dims = widened(x), _across_channels(x)
+    mean = x.mean(dims) if training else widened(running_mean)
+    centered = x - _per_channel(x, mean)
+    variance = (centered * centered).mean(dims) if training else widened(running_var)
+    rstd = (variance + eps).rsqrt()
+    out = _affine(centered * _per_channel(x, rstd), _per_channel(x, weight), _per_channel(x, bias))
+    if training and running_mean is not None:
+        count = math.prod(x.shape[dim] for dim in dims)
+        running_mean = mean * momentum + widened(running_mean) * (1 - momentum)
+        running_var = variance * count / (count - 1) * momentum + widened(running_var) * (1 - momentum)
+    return out, mean, rstd, running_mean, running_var
+
+
+@rule("_native_batch_norm_legit.no_stats")
+def batch_norm_without_statistics(x: Tensor, weight: Any, bias: Any, training: bool, *settings: float) -> Any:
+    return batch_norm(x, weight, bias, None, None, training, *settings)[:3]
+
+
+@rule("_native_batch_norm_legit_no_training.default")
+def batch_norm_in_evaluation(x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, *settings: float) -> Any:
+    return batch_norm(x, weight, bias, mean, var, False, *settings)[:3]
+
+
+@rule("native_batch_norm_backward.default")
+def batch_norm_backward(
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    running_mean: Any,
+    running_var: Any,
+    mean: Any,
+    rstd: Any,
+    training: bool,
+    eps: float,
+    wanted: list[bool],
+) -> Any:
+    grad, dims = widened(grad), _across_channels(x)
+    if not training:
+        mean, rstd = running_mean, (widened(running_var) + eps).rsqrt()
+    normalized = (widened(x) - _per_channel(x, mean)) * _per_channel(x, rstd)
+    grad_bias, grad_weight = grad.sum(dims), (grad * normalized).sum(dims)
+    if training:
+        count = math.prod(x.shape[dim] for dim in dims)
+        grad = grad - _per_channel(x, grad_bias) / count - normalized * (_per_channel(x, grad_weight) / count)
+    grads = grad * _affine(_per_channel(x, rstd), _per_channel(x, weight)), grad_weight, grad_bias
+    return [each if is_wanted else None for each, is_wanted in zip(grads, wanted)]

@@ -1,0 +1,41 @@
+"""The registry of our own decompositions.
+
+A rule may leave its results in float32 and in any memory order: each is converted once, to what the op would return.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from fusecut.dialects.graph import overload_named
+from fusecut.dialects.terms import math_type
+
+F = TypeVar("F", bound=Callable[..., Any])
+RULES: dict[Any, Callable[..., Any]] = {}
+
+
+def rule(names: str) -> Callable[[F], F]:
+    """Registers a function for those of the named overloads that this PyTorch has."""
+
+    def register(function: F) -> F:
+        for name in names.split():
+            try:
+                RULES[overload_named(name if name.startswith("prims.") else f"aten.{name}")] = function
+            except AttributeError:
+                continue
+        return function
+
+    return register
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.to(math_type(x.dtype))
+
+
+def positions(x: Tensor, dim: int) -> Tensor:
+    """The index along `dim`, shaped to broadcast against `x`."""
+    return torch.arange(x.shape[dim], device=x.device).view([-1] + [1] * (x.dim() - 1 - dim % x.dim()))

@@ -1,0 +1,106 @@
+"""Programs that PyTorch's functionalization gets wrong before any backend sees them. They run uncompiled."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from fusecut.dialects import expr
+from fusecut.dialects.graph import Graph
+from fusecut.frontend import record
+from fusecut.frontend.examples import storage_of
+
+OVERLAP = "an input that is written overlaps another input"
+# Sets of addresses that are remembered as free of overlap. PyTorch's allocator cycles through a few.
+_REMEMBERED = 16
+
+
+class Uncompilable(Exception):
+    """The graph must run in eager mode. The message says why."""
+
+
+def check_windows(function: Graph) -> None:
+    """A write through `unfold` is put back with `unfold_backward`, which zeroes whatever no window covers."""
+    for node in function.nodes:
+        if node.target == torch.ops.aten.unfold_backward.default and not node.is_backward:
+            windows, whole = node.args[0].layout, node.result.layout
+            tiles = node.arg("size") == node.arg("step") and windows.numel == whole.numel
+            if not tiles or whole.opaque is not None or expr.symbols(whole.numel):
+                raise Uncompilable(f"{node.source}: it writes through `unfold` windows that do not tile their tensor")
+
+
+def check_strided_reads(gm: GraphModule, written: Collection[int]) -> None:
+    """A written tensor is replaced by a dense one at offset 0, in which `as_strided` finds other elements."""
+    placeholders = [node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder")]
+    moved = {storage_of(placeholders[position]) for position in written if position < len(placeholders)}
+    graphs = [module.graph for module in gm.modules() if isinstance(module, GraphModule)]
+    nodes = [node for graph in graphs for node in graph.nodes]
+    readers = [node for node in nodes if node.op.startswith("call") and "as_strided" in str(node.target)]
+    if not readers:
+        return
+    seen = {None}
+    for node in nodes:
+        example = node.meta.get("example_value")
+        if (storage := storage_of(example)) not in seen:
+            seen.add(storage)
+            if node.op != "placeholder" and not _fills_its_storage(example):
+                moved.add(storage)
+    moved.discard(None)
+    if any(storage_of(node.all_input_nodes[0].meta.get("example_value")) in moved for node in readers):
+        raise Uncompilable("it uses `as_strided` on an input that it writes, or on a tensor with gaps")
+
+
+def _fills_its_storage(example: torch.Tensor) -> bool:
+    return bool(example.numel() * example.element_size() == example.untyped_storage().nbytes())
+
+
+def guarded_against_overlap(
+    compiled: Callable[..., Any], gm: GraphModule, example_inputs: Sequence[Any], written: Collection[int]
+) -> Callable[..., Any]:
+    """No guard notices inputs that start to overlap, so each call that writes one checks their addresses."""
+    positions = [position for position, example in enumerate(example_inputs) if _is_addressable(example)]
+    writes = [position in written for position in positions]
+    if len(positions) < 2 or not any(writes):
+        return compiled
+    is_static = not any(isinstance(example, torch.SymInt) for example in example_inputs)
+    known = [_span(example_inputs[position]) for position in positions] if is_static else None
+    apart: set[tuple[int, ...]] = set()
+
+    def run(*args: Any) -> Any:
+        starts = tuple([args[position].data_ptr() for position in positions])
+        if starts not in apart:
+            if _overlap(starts, known or [_span(args[position]) for position in positions], writes):
+                record.uncompiled(OVERLAP)
+                return gm.forward(*args)
+            if is_static:
+                if len(apart) == _REMEMBERED:
+                    apart.clear()
+                apart.add(starts)
+        return compiled(*args)
+
+    return run
+
+
+def _is_addressable(example: Any) -> bool:
+    return type(example) in (torch.Tensor, torch.nn.Parameter) and storage_of(example) and not example.is_meta
+
+
+def _span(tensor: torch.Tensor) -> int:
+    """Bytes from a tensor's first element to just past its last."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    return (1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))) * tensor.itemsize
+
+
+def _overlap(starts: Sequence[int], spans: Sequence[int], writes: Sequence[bool]) -> bool:
+    end_of_any = end_of_written = 0
+    for start, span, is_written in sorted(zip(starts, spans, writes)):
+        if span:
+            if start < (end_of_any if is_written else end_of_written):
+                return True
+            end_of_any = max(end_of_any, start + span)
+            end_of_written = max(end_of_written, start + span) if is_written else end_of_written
+    return False

@@ -1,0 +1,178 @@
+"""A functional FX graph -> a function of the IR, with strides, size symbols, source lines and origins."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import fx
+
+from fusecut.dialects import graph
+from fusecut.dialects.expr import Expr
+from fusecut.dialects.graph import Graph, Source, Value
+from fusecut.dialects.writer import is_literal
+from fusecut.frontend import calls
+from fusecut.frontend.builder import Builder, plain
+from fusecut.frontend.decompose import Decomposer
+from fusecut.frontend.examples import Examples
+from fusecut.frontend.thin import is_tangent, outputs_of
+from fusecut.pipelines.options import Options
+
+aten = torch.ops.aten
+_POLICIES = ("must_save", "prefer_save", "must_recompute", "prefer_recompute")
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_PASSING_ON = (operator.getitem, aten._unsafe_view.default)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def import_graph(gm: fx.GraphModule, examples: Examples, options: Options, forward_outputs: int | None = None) -> Graph:
+    """With `forward_outputs`, `gm` is a joint graph whose other outputs are gradients."""
+    return _Importer(gm, examples, options, forward_outputs).function()
+
+
+@lru_cache(maxsize=1 << 12)
+def _source(stack_trace: str | None) -> Source | None:
+    """The innermost frame outside PyTorch itself."""
+    frames = [Source(file, int(line)) for file, line in re.findall(r'File "(.*)", line (\d+)', stack_trace or "")]
+    outside = [frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)]
+    return (outside or frames or [None])[-1]
+
+
+def _backward_nodes(gm: fx.GraphModule, forward_outputs: int) -> set[fx.Node]:
+    needed = {output for output in outputs_of(gm)[:forward_outputs] if isinstance(output, fx.Node)}
+    for node in reversed(gm.graph.nodes):
+        if node in needed or node.meta.get("partitioner_tag") == "must_be_in_forward":
+            needed.update(node.all_input_nodes)
+    backward: set[fx.Node] = set()
+    for node in gm.graph.nodes:
+        tagged = node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+        if node not in needed and (tagged or is_tangent(node) or not backward.isdisjoint(node.all_input_nodes)):
+            backward.add(node)
+    return backward
+
+
+class _Importer:
+    def __init__(self, gm: fx.GraphModule, examples: Examples, options: Options, forward_outputs: int | None) -> None:
+        self.gm, self.examples, self.forward_outputs = gm, examples, forward_outputs
+        self.decomposer = Decomposer(examples, options)
+        self.builder = Builder(examples)
+        self.backward = set() if forward_outputs is None else _backward_nodes(gm, forward_outputs)
+        self.imported: dict[fx.Node, Any] = {}
+        # Arithmetic on numbers is redone in the half that needs it, rather than saved.
+        self.arithmetic: dict[tuple[fx.Node, bool], Value] = {}
+
+    def function(self) -> Graph:
+        args = [self.argument(node) for node in self.gm.graph.find_nodes(op="placeholder")]
+        for node in self.gm.graph.nodes:
+            if node.op in ("get_attr", "call_function"):
+                self.builder.attrs, self.builder.source = self.attributes(node), _source(node.stack_trace)
+                self.imported[node] = self.constant(node) if node.op == "get_attr" else self.call(node)
+        self.builder.attrs = {}
+        outputs = [self.output(output) for output in outputs_of(self.gm)]
+        attrs = {} if self.forward_outputs is None else {"forward_outputs": self.forward_outputs}
+        return Graph(args, self.builder.nodes, outputs, attrs)
+
+    def argument(self, node: fx.Node) -> Value:
+        example = node.meta.get("val")
+        value = self.builder.new(example)
+        size = self.examples.size(example) if isinstance(example, torch.SymInt) else None
+        if is_tangent(node):
+            value.attrs["role"] = "tangent"
+        elif isinstance(size, Expr) and str(size) in self.examples.sym_ints:
+            value.attrs["size"] = str(size)
+        self.imported[node] = value if size is None else size
+        return value
+
+    def output(self, output: Any) -> Any:
+        found = self.lookup(output) if isinstance(output, fx.Node) else output
+        return found if isinstance(found, Value) or is_literal(found) else self.builder.constant(found, found)
+
+    def attributes(self, node: fx.Node) -> dict[str, Any]:
+        if node in self.backward:
+            return {"origin": "backward"}
+        attrs: dict[str, Any] = {}
+        if (policy := node.meta.get("recompute")) is not None and self.forward_outputs is not None:
+            name = getattr(policy, "name", "").lower()
+            attrs["policy"] = name if name in _POLICIES else "must_save"
+            if node.meta.get("ac_graph_id") is not None:
+                attrs["checkpoint"] = node.meta["ac_graph_id"]
+        return attrs
+
+    def constant(self, node: fx.Node) -> Any:
+        found = operator.attrgetter(node.target)(self.gm)
+        if isinstance(found, torch.Tensor):
+            return self.builder.constant(found, node.meta.get("val", found))
+        return getattr(found, "real_obj", found)
+
+    def lookup(self, node: fx.Node) -> Any:
+        if self.imported[node] is not node:
+            return self.imported[node]
+        key = node, "origin" in self.builder.attrs
+        if key not in self.arithmetic:
+            self.arithmetic[key] = self.builder.call(node.target, *self.arguments(node), node.meta["val"])
+        return self.arithmetic[key]
+
+    def arguments(self, node: fx.Node) -> tuple[list[Any], dict[str, Any]]:
+        args, kwargs = plain(fx.node.map_arg((node.args, node.kwargs), self.lookup))
+        return list(args), kwargs
+
+    def call(self, node: fx.Node) -> Any:
+        target, example = node.target, node.meta.get("val")
+        if target is operator.getitem and not isinstance(whole := self.lookup(node.args[0]), Value):
+            return whole[node.args[1]]
+        if target is aten._assert_tensor_metadata.default:  # tracing has checked it
+            return None
+        if isinstance(example, _NUMBERS):
+            size = self.examples.size(example) if isinstance(example, torch.SymInt) else None
+            is_arithmetic = all(not isinstance(n.meta.get("val"), torch.Tensor) for n in node.all_input_nodes)
+            if size is not None and (is_arithmetic or getattr(target, "namespace", None) == "aten"):
+                return size
+            if is_arithmetic and not isinstance(target, torch._ops.OperatorBase):
+                return node
+        args, kwargs = self.arguments(node)
+        if target is aten.copy_.default and args[0].node is None:
+            return self.write_back(node, *args[:2])
+        if isinstance(target, torch._ops.OpOverload):
+            return self.decomposer.emit(self.builder, target, args, kwargs, example, self.is_alone(node))
+        return calls.emit(self.builder, target, args, kwargs, example)
+
+    def write_back(self, node: fx.Node, argument: Value, source: Value) -> Value:
+        if argument.layout.opaque is None and not _is_updated_copy(source, argument):
+            source = self.builder.update(aten.copy_.default, [argument, source, False], self.builder.example(argument))
+        self.builder.add(graph.WRITE_BACK, [argument, source], [])
+        # Write-backs run last, so only the caller finds the new value in the argument.
+        is_read = any(user.op != "output" and user.target is not aten.copy_.default for user in node.users)
+        return source if is_read else argument
+
+    def is_alone(self, node: fx.Node) -> bool:
+        """Whether no op next to this one, in its half, could share a kernel with it."""
+        seen, stack = {node}, [(node, True), (node, False)]
+        while stack:
+            top, forwards = stack.pop()
+            for other in top.users if forwards else top.all_input_nodes:
+                if other in seen or other.op != "call_function" or (other in self.backward) != (node in self.backward):
+                    continue
+                seen.add(other)
+                if other.target in _PASSING_ON or getattr(other.target, "is_view", False):
+                    stack.append((other, forwards))
+                elif self.decomposer.may_fuse(other.target):
+                    return False
+        return True
+
+
+def _is_updated_copy(value: Value, argument: Value) -> bool:
+    """Whether `value` is `argument` after some mutations, which can then all happen in place."""
+    if value.root.node is None or not value.layout.addresses_like(argument.layout):
+        return False
+    while value.offset == 0 and all(v.layout.extent == argument.layout.extent for v in (value, value.root)):
+        if value.root is argument or (node := value.root.node) is None:
+            return value.root is argument
+        updates = (0,) if node.target == graph.UPDATE else node.attrs.get("updates")
+        if not updates or (position := updates[node.results.index(value.root)]) < 0:
+            return False
+        value = graph.leaves(node.args)[position]
+    return False

@@ -1,0 +1,48 @@
+"""Collects what the compiler makes of each graph, and why any graph or call ran uncompiled."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from fusecut.codegen.host import Program
+from fusecut.dialects.graph import Module
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """One graph after the last pass, with a program for each of its functions."""
+
+    module: Module
+    programs: dict[str, Program]
+
+
+@dataclass(eq=False)
+class Record:
+    graphs: list[Compiled] = field(default_factory=list)
+    reasons: list[str] = field(default_factory=list)
+
+
+_open: list[Record] = []
+
+
+@contextmanager
+def recording() -> Iterator[Record]:
+    """Records what any thread compiles in the block. A graph that Dynamo has cached is not compiled again."""
+    _open.append(record := Record())
+    try:
+        yield record
+    finally:
+        _open.remove(record)
+
+
+def compiled(graph: Compiled) -> None:
+    for record in _open:
+        record.graphs.append(graph)
+
+
+def uncompiled(reason: str) -> None:
+    for record in _open:
+        if reason not in record.reasons:
+            record.reasons.append(reason)
