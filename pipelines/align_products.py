@@ -14,7 +14,9 @@ from dataclasses import replace
 
 import torch
 
+from fusecut.dialects import facts
 from fusecut.dialects.expr import Size
+from fusecut.dialects.facts import Kind
 from fusecut.dialects.graph import Module, Node
 from fusecut.dialects.layout import Layout
 from fusecut.pipelines.options import Options
@@ -42,6 +44,7 @@ def run(module: Module, options: Options) -> None:
         for product in aligner.editor.products():
             aligner.align(product)
         for (matrix, _), padded in aligner.padded.items():
+            _pad_row_sums(aligner.editor, matrix, padded)
             aligner.editor.share(matrix, replace(padded, sizes=matrix.sizes))
 
 
@@ -50,6 +53,29 @@ def _aligned(size: Size) -> Size:
         return size
     unit = _LINE if size >= _LONG else ALIGNMENT
     return -(-size // unit) * unit
+
+
+def _pad_row_sums(editor: Editor, matrix: Matrix, padded: Matrix) -> None:
+    """Pads the sums along rows that go into a padded matrix, as in softmax's gradient: one loop can then do both."""
+    (rows, columns), width = matrix.sizes, padded.sizes[1]
+    if width == columns or padded.sizes[0] != rows or not comes_from_a_kernel(matrix):
+        return
+    seen, stack = {matrix.root}, [matrix.root]
+    while stack:
+        node = stack.pop().node
+        if node is None or facts.why_not_fusable(node) is not None:
+            continue
+        if node.target == aten.sum.dim_IntList:
+            summed = node.args[0].layout
+            is_alike = summed.numel == rows * columns and summed.sizes[-1] == columns
+            if is_alike and facts.reduced_dims(node) == {summed.rank - 1}:
+                layout = Layout.contiguous((*summed.sizes[:-1], width), summed.dtype, summed.device)
+                wider = editor.add(node, aten.constant_pad_nd.default, [node.args[0], [0, width - columns], 0], layout)
+                editor.substitute(node.args[0], wider, [node])
+        elif facts.kind_of(node) is Kind.POINTWISE and node.result.layout.numel == rows * columns:
+            fresh = [root for root in dict.fromkeys(operand.root for operand in node.operands) if root not in seen]
+            seen.update(fresh)
+            stack += fresh
 
 
 class _Aligner:

@@ -7,7 +7,7 @@
     (torch.aten.mm %g, %a) + (torch.aten.mm %h, %b)   ->   torch.aten.mm (cat [%g, %h], 1), (cat [%a, %b], 0)
 
 The first form covers projections of one input and their weight gradients. The second covers their input gradient, and
-the gradient of a weight that many steps use. A `cat` costs nothing where it fuses with the kernels that make its pieces.
+the gradient of a weight that many steps use. A `cat` is free where it fuses with the kernels that make its pieces.
 """
 
 from __future__ import annotations
@@ -134,8 +134,35 @@ class _Merger:
             else:
                 self.wanted.subtract(join.key for join in merge.joins)
         for join, whole in self.joined.values():
+            self._merge_column_sums(join, whole)
             for piece, part in zip(join.pieces, join.parts(whole)):
                 self.editor.share(piece, part)
+
+    def _merge_column_sums(self, join: _Join, whole: Matrix) -> None:
+        """Makes one sum of the biases' gradients, which the kernel that joins their summands can compute as well."""
+        editor, joiner = self.editor, whole.root.node
+        if join.dim != 1 or joiner is None or any(m.root not in editor.users for m in (whole, *join.pieces)):
+            return
+        sums = [node for piece in join.pieces if (node := self._column_sum(piece))]
+        if len(set(sums)) < len(join.pieces) or any(node.is_backward != joiner.is_backward for node in sums):
+            return
+        if not editor.can_run_together({*sums, joiner}):
+            return
+        last = editor.span([*sums, joiner])[-1]
+        layout = Layout.contiguous((1, whole.sizes[1]), whole.root.layout.dtype, whole.root.layout.device)
+        total = editor.add(last, aten.sum.dim_IntList, [whole.root, [0], True, None], layout)
+        for node, part in zip(sums, join.parts(Matrix.of(total))):
+            editor.move_result(node, part)
+        editor.restore_order()
+
+    def _column_sum(self, piece: Matrix) -> Node | None:
+        for reader, value in self.editor.reads(piece.root):
+            if reader is None or reader.target != aten.sum.dim_IntList or value.layout.rank != 2:
+                continue
+            row = Layout.contiguous((1, piece.sizes[1]), value.layout.dtype, value.layout.device)
+            if Matrix.of(value) == piece and facts.reduced_dims(reader) == {0} and reader.result.layout == row:
+                return reader
+        return None
 
     def _sharing(self, products: Sequence[Product], axis: int) -> list[_Merge]:
         groups: dict[Any, list[Product]] = {}
@@ -170,7 +197,7 @@ class _Merger:
 
     def _summand(self, value: Value) -> tuple[Product, tuple[Any, ...]] | None:
         """The product that a value is, but for views and casts, and those steps."""
-        steps = []
+        steps: list[tuple[bool, Layout]] = []
         while value.node and self._is_private(value):
             node = value.node
             if product := Product.of(node):

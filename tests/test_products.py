@@ -82,6 +82,12 @@ class TestAlign:
         assert (24, 16, 40) in shapes(graph)
         assert any(not node.is_backward for node in ops(graph, aten.clone.default))
 
+    def test_the_row_sum_of_a_softmax_gradient_is_as_wide_as_its_result(self) -> None:
+        graph = checked(lambda x, w, b: F.linear(x, w, b).float().softmax(-1).square(), tensors(*HEAD), align_products)
+        assert {node.args[0].layout.sizes[-1] for node in ops(graph, aten.sum.dim_IntList) if node.args[1] != [0]} == {
+            40
+        }
+
     def test_odd_sizes_everywhere(self) -> None:
         args = tensors((13, 19), (19, 27), (11, 27))
         graph = checked(lambda x, a, b: F.linear((x @ a).tanh(), b)[2:, 1:].sin(), args, *ALL)
@@ -128,6 +134,7 @@ class TestMerge:
     def test_attention_reads_parts_of_one_result(self) -> None:
         graph = checked(attention, tensors((2, 12, 16), *[(16, 16)] * 3, *[(16,)] * 3), *ALL)
         assert shapes(graph) == [(24, 16, 48), (24, 48, 16), (48, 24, 16)]
+        assert [node.result.layout.sizes for node in ops(graph, aten.sum.dim_IntList)].count((1, 48)) == 1
         (wide,) = ops(graph, aten.mm.dtype)
         assert [gradient.root for gradient in graph.outputs[2:5]] == [wide.result] * 3
 

@@ -1,0 +1,28 @@
+// RUN: %opt --widen-products %s | %filecheck %s
+
+!h = !torch.vtensor<[64,64],bf16>
+!f = !torch.vtensor<[64,64],f32>
+
+// CHECK-LABEL: @a_gradient
+// CHECK: %[[W:.*]] = {{.*}}torch.aten.mm.dtype
+// CHECK-NEXT: return %[[W]]
+func.func @a_gradient(%g: !h {fusecut.layout = "device=cuda:0"}, %x: !h {fusecut.layout = "device=cuda:0"}) -> !f {
+  %f32 = torch.constant.int 6
+  %n = torch.constant.none
+  %no = torch.constant.bool false
+  %h = torch.aten.mm %g, %x {fusecut.layout = ["device=cuda:0"], fusecut.origin = "backward"} : !h, !h -> !h
+  %w = torch.aten._to_copy %h, %f32, %n, %n, %n, %no, %n {fusecut.layout = ["device=cuda:0"]} : !h, !torch.int, !torch.none, !torch.none, !torch.none, !torch.bool, !torch.none -> !f
+  return %w : !f
+}
+
+// CHECK-LABEL: @not_in_forward
+// CHECK: %[[H:.*]] = torch.aten.mm %
+// CHECK: torch.aten._to_copy %[[H]]
+func.func @not_in_forward(%g: !h {fusecut.layout = "device=cuda:0"}, %x: !h {fusecut.layout = "device=cuda:0"}) -> !f {
+  %f32 = torch.constant.int 6
+  %n = torch.constant.none
+  %no = torch.constant.bool false
+  %h = torch.aten.mm %g, %x {fusecut.layout = ["device=cuda:0"]} : !h, !h -> !h
+  %w = torch.aten._to_copy %h, %f32, %n, %n, %n, %no, %n {fusecut.layout = ["device=cuda:0"]} : !h, !torch.int, !torch.none, !torch.none, !torch.none, !torch.bool, !torch.none -> !f
+  return %w : !f
+}
