@@ -21,7 +21,7 @@ from fusecut.pipelines.simplify import storage_root
 # A segment holds at least this many times the bytes that cross its boundary.
 _SEGMENT_TO_BOUNDARY = 2
 # Between two cuts, another is sought while they differ by this share of the saved bytes.
-_CUT_GAP = 0.12
+_CUT_GAP = 0.06
 # A rung lowers the estimated peak by at least this share, and a new cut spreads in steps of about this share of it.
 _LEAST_GAIN = 0.01
 _STEP = 0.04
@@ -29,6 +29,7 @@ _STEP = 0.04
 
 class Rung(NamedTuple):
     plan: Plan
+    saved: int  # bytes
     estimate: int  # of the peak, if everything that can fuse does
 
 
@@ -70,7 +71,7 @@ class Ladder:
         self.forward = [node for node in self.joint.forward if not node.is_view]
 
     def __iter__(self) -> Iterator[Rung]:
-        current = Rung(self.default, self.estimate(self.default))
+        current = Rung(self.default, self._held(self.default), self.estimate(self.default))
         yield current
         for target, boundaries in self._cuts():
             base = current.plan
@@ -79,7 +80,7 @@ class Ladder:
                 chosen.update(node for node in base.recomputed if self.place[node] >= end)
                 plan = self.prices.plan(chosen)
                 if (estimate := self.estimate(plan)) < current.estimate * (1 - _LEAST_GAIN):
-                    yield (current := Rung(plan, estimate))
+                    yield (current := Rung(plan, self._held(plan), estimate))
 
     def _steps(self, base: Plan, target: Plan, boundaries: list[int], peak: int) -> list[int]:
         """How far into forward the target reaches at each step. The last segment often gains nothing."""

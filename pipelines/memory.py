@@ -53,7 +53,7 @@ def footprint(module: Module) -> Footprint:
         raise ValueError("memory is predicted for @forward and @backward: run min-cut first")
     forward, backward = module.functions["forward"], module.functions.get("backward")
     owner = owners(forward)
-    timeline = list(_steps("forward", forward, owner, {}, 0, ()))
+    timeline = list(_steps("forward", forward, owner, {}, 0, set()))
     if backward is None:
         return Footprint(timeline, 0)
 
@@ -99,27 +99,42 @@ def workspace(node: Node) -> int:
     return 0
 
 
+def _unconverted(function: Graph, owner: dict[Value, Value], gradients: Collection[Value]) -> set[Value]:
+    """The storages that only wait for an elementwise kernel, such as autocast's conversion, to make them gradients."""
+    waiting: dict[Value, bool] = {}
+    for node in function.nodes:
+        if not node.is_view:
+            converts = node.body is not None or facts.kind_of(node) is facts.Kind.POINTWISE
+            converts = converts and all(owner[result] in gradients for result in node.results)
+            sizes = {result.layout.numel for result in node.results if converts}
+            for storage in (owner[operand] for operand in node.operands if operand.layout):
+                waiting[storage] = waiting.get(storage, True) and storage.layout.numel in sizes
+    return {storage for storage, waits in waiting.items() if waits and storage.node}
+
+
 def _steps(
     name: str,
     function: Graph,
     owner: dict[Value, Value],
     saved: dict[Value, int],
     outside: int,
-    gradients: Collection[Value],
+    gradients: set[Value],
 ) -> Iterator[Step]:
     last_use = {owner[value]: node for node in function.nodes for value in (*node.operands, *node.results)}
     returned = {owner[output] for output in function.returned()}
     live = {arg: size for arg, size in saved.items() if arg in last_use or arg in returned}
-    held, finished = outside + sum(live.values()), 0
+    total, in_gradients, allowance = outside + sum(live.values()), 0, sum(map(allocated, gradients))
+    gradients = gradients | _unconverted(function, owner, gradients)
     for node in function.nodes:
         for result in node.results:
-            if owner[result] is result and result in gradients:
-                finished += allocated(result)
-            elif owner[result] is result:
+            if owner[result] is result:
                 live[result] = allocated(result)
-                held += live[result]
+                total += live[result]
+                in_gradients += live[result] if result in gradients else 0
         if not node.is_view:
-            yield Step(name, node, held + workspace(node), finished)
+            exempt = min(in_gradients, allowance)
+            yield Step(name, node, total + workspace(node) - exempt, exempt)
         for value in (*node.operands, *node.results):
-            if last_use[storage := owner[value]] is node and storage not in returned:
-                held -= live.pop(storage, 0)
+            if last_use[storage := owner[value]] is node and storage not in returned and storage in live:
+                in_gradients -= live[storage] if storage in gradients and storage.node else 0
+                total -= live.pop(storage)

@@ -135,7 +135,8 @@ def _report(error: Exception, name: str) -> str:
 
 
 def _place(location: ir.Location) -> str:
-    return f"{location.filename}:{location.start_line}" if hasattr(location, "filename") else "input"
+    match = re.search(r'"([^"]*)":(\d+)', str(location))
+    return f"{match[1]}:{match[2]}" if match else "input"
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ ladder does not depend on the budget, a smaller budget can only choose a plan wi
 from __future__ import annotations
 
 import importlib
+from functools import cache
 
 from fusecut.dialects.graph import Module
 from fusecut.pipelines import memory
@@ -18,23 +19,36 @@ from fusecut.pipelines.pipeline import PASSES, PIPELINE
 from fusecut.pipelines.pricing import Prices
 
 
-def plan_within(budget: int, prices: Prices, default: Plan, options: Options) -> Plan:
-    def need(rung: Rung) -> int:
-        return max(rung.estimate, finished_peak(prices.split(rung.plan), options))
+# The bytes that a plan saves bound its peak to within the allocator's rounding.
+_SLACK = 0.998
+# How many plans in a row, from the end of the ladder, may fail to lower the smallest budget before the search stops.
+_PATIENCE = 2
 
-    needs, skipped = [], []
-    for rung in Ladder(prices, default):
-        # The estimate is optimistic, and far cheaper than the passes.
-        if rung.estimate > budget:
-            skipped.append(rung)
-            continue
-        needs.append(need(rung))
-        if needs[-1] <= budget:
-            return rung.plan
-    for rung in reversed(skipped):
-        if not needs or rung.estimate < min(needs):
-            needs.append(need(rung))
-    raise BudgetError(budget, min(needs))
+
+def plan_within(budget: int, prices: Prices, default: Plan, options: Options) -> Plan:
+    @cache
+    def peak(number: int) -> int:
+        return max(rungs[number].estimate, finished_peak(prices.split(rungs[number].plan), options))
+
+    rungs: list[Rung] = []
+    unsaved = 0
+    for number, rung in enumerate(Ladder(prices, default)):
+        rungs.append(rung)
+        # The passes are slow, so two optimistic bounds come first. One is that recomputing more frees only what it
+        # no longer saves.
+        if rung.estimate <= budget and (unsaved + rung.saved) * _SLACK <= budget:
+            if peak(number) <= budget:
+                return rung.plan
+            unsaved = peak(number) - rung.saved
+
+    best = len(rungs) - 1
+    for number in reversed(range(best)):
+        if rungs[number].estimate >= peak(best) or best - number > _PATIENCE:
+            break
+        best = number if peak(number) <= peak(best) else best
+    if peak(best) > budget:
+        raise BudgetError(budget, peak(best))
+    return rungs[best].plan
 
 
 def check_within(budget: int, module: Module, options: Options) -> None:

@@ -1,0 +1,139 @@
+"""The memory model against the allocator, and budgets."""
+
+import pickle
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fusecut
+from benchmarks.budget_model import MODELS, Loss, allocated_peak, predicted_and_measured, step_peak
+from benchmarks.zoo import ZOO
+from fusecut.dialects.context import compiling
+from fusecut.dialects.graph import Module
+from fusecut.pipelines import memory, min_cut, planner
+from fusecut.pipelines.options import Options
+from tests.support import noise, observing
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_peak_is_as_predicted_and_below_eager(name, device):
+    model, batch = ZOO[name].build(small=True, device=device)
+    # Enough rows that activations, and not the libraries' own buffers, make the peak.
+    batch = {key: torch.cat([value] * 8) for key, value in batch.items()}
+    footprint, measured = predicted_and_measured(model, batch, device)
+    assert footprint.peak_with_gradients == pytest.approx(measured, rel=0.05)
+    assert measured <= step_peak(Loss(model), model, batch, device)
+
+
+class Blocks(nn.Module):
+    def __init__(self, depth, dropout=0.0):
+        super().__init__()
+        self.dropout = dropout
+        self.blocks = nn.ModuleList(
+            nn.ModuleList([nn.LayerNorm(32), nn.Linear(32, 96), nn.Linear(32, 128), nn.Linear(128, 32)])
+            for _ in range(depth)
+        )
+
+    def forward(self, x):
+        for norm, project, up, down in self.blocks:
+            heads = project(norm(x)).unflatten(-1, (3, 2, 16)).permute(2, 0, 3, 1, 4)
+            x = x + F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2)
+            x = x + F.dropout(down(F.gelu(up(x))), self.dropout)
+        return x.square().mean()
+
+
+def smallest_budget(fn, *args):
+    with pytest.raises(Exception, match="smallest possible") as caught:
+        fusecut.compile(fn, memory_budget=1000)(*args)
+    error = getattr(caught.value, "inner_exception", caught.value)
+    assert isinstance(error, fusecut.BudgetError) and f"{error.smallest} bytes" in str(error)
+    assert pickle.loads(pickle.dumps(error)).smallest == error.smallest
+    torch.compiler.reset()
+    return error.smallest
+
+
+def test_smallest_budget_is_met_with_the_same_gradients(device):
+    model, x = Blocks(6, dropout=0.1).to(device), noise(device, 32, 64, 32)
+    parameters = list(model.parameters())
+
+    def run(budget):
+        compiled = fusecut.compile(model, memory_budget=budget)
+        torch.manual_seed(1)
+        gradients = torch.autograd.grad(compiled(x), parameters)
+        peak = allocated_peak(lambda: torch.autograd.grad(compiled(x), parameters), device)
+        torch.compiler.reset()
+        return gradients, peak - sum(parameter.nbytes for parameter in parameters)
+
+    smallest = smallest_budget(model, x)
+    (expected, free), (actual, tight) = run(None), run(smallest)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-5)
+    assert tight <= smallest * 1.05 and tight < free / 2
+
+
+class Captured(BaseException):
+    pass
+
+
+def joint_of(monkeypatch, fn, *args):
+    """The input of min-cut, so that many budgets can be tried on one trace."""
+
+    def capture(module, options):
+        raise Captured(module.functions["joint"])
+
+    with monkeypatch.context() as patch, pytest.raises(Captured) as caught:
+        patch.setattr(min_cut, "run", capture)
+        fusecut.compile(fn, fullgraph=True)(*args)
+    torch.compiler.reset()
+    return caught.value.args[0]
+
+
+def planned(joint, budget):
+    module = Module({"joint": joint.copy()})
+    with compiling():
+        min_cut.run(module, Options(memory_budget=budget))
+        peak = planner.finished_peak(module, Options())
+    calls = [node.name for node in module.functions["backward"].nodes if node.attrs.get("recomputed")]
+    return peak, calls
+
+
+def smallest_of(joint):
+    with pytest.raises(fusecut.BudgetError) as caught:
+        planned(joint, 0)
+    return caught.value.smallest
+
+
+def test_a_smaller_budget_never_gives_a_higher_peak(device, monkeypatch):
+    joint = joint_of(monkeypatch, Blocks(4).to(device), noise(device, 32, 64, 32))
+    smallest, (free, calls) = smallest_of(joint), planned(joint, None)
+    assert planned(joint, free) == (free, calls) and not any("mm" in name for name in calls)
+    budgets = [smallest + (free - smallest) * step // 10 for step in range(11)]
+    peaks, calls = zip(*(planned(joint, budget) for budget in budgets))
+    assert list(peaks) == sorted(peaks) and len(set(peaks)) > 5
+    assert all(peak <= budget for peak, budget in zip(peaks, budgets))
+    assert any("attention" in name for name in calls[0]) and any("mm" in name for name in calls[0])
+    with pytest.raises(fusecut.BudgetError):
+        planned(joint, smallest - 1)
+
+
+def test_smallest_budget_grows_as_the_root_of_the_depth(device, monkeypatch):
+    def activations(depth):
+        layers = nn.Sequential(*(each for _ in range(depth) for each in (nn.Linear(16, 16, bias=False), nn.Tanh())))
+        x = noise(device, 4096, 16)
+        return smallest_of(joint_of(monkeypatch, layers.to(device), x)) / x.nbytes
+
+    for depth in (16, 64):
+        assert activations(depth) <= 2.5 * depth**0.5 + 3
+
+
+def test_budget_applies_to_inference(device):
+    def product(x):
+        return (x @ x).sin().cos() @ x
+
+    x = noise(device, 64, 64)
+    assert smallest_budget(product, x) == 2 * x.nbytes
+    with observing() as observed:
+        result = fusecut.compile(product, memory_budget="32 KiB")(x)
+    torch.testing.assert_close(result, product(x), rtol=1e-4, atol=1e-4)
+    assert memory.footprint(observed.record.graphs[0].module).peak == 2 * x.nbytes
