@@ -220,8 +220,9 @@ class _Writer:
             self.call(node)
         elif node.target in _IN_PYTORCH:
             args = [self.allocate(node.result), *map(self.text, node.args)]
-            keywords = [f"distribution={self.reference(node.attrs['distribution'])}"] * (node.target == graph.DRAW)
-            self.lines.append(f"{self.reference(_IN_PYTORCH[node.target])}({', '.join(args + keywords)})")
+            if node.target == graph.DRAW:
+                args.append(f"distribution={self.reference(node.attrs['distribution'])}")
+            self.lines.append(f"{self.reference(_IN_PYTORCH[node.target])}({', '.join(args)})")
         elif not self.fill(node):
             self.library_call(node)
 
@@ -284,9 +285,8 @@ class _Writer:
             self.lines.append(
                 f"[{names}] = flatten({call})" if len(lists) > 1 and any(lists) else f"[{names}] = {call}"
             )
-        for result, aliased in zip(node.results, node.attrs.get("aliases") or [-1] * len(node.results)):
-            if aliased < 0:
-                self.conform(result, f"a result of {node.name}")
+        for result in node.results:
+            self.conform(result, f"a result of {node.name}")
 
     def call(self, node: Node) -> None:
         callee = self.reference(self.objects[node.attrs["object"]], "call")

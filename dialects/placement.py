@@ -97,7 +97,7 @@ def _take(pool: list[tuple[Axis, Size]], stride: Size, size: Size) -> list[Axis]
     """The axes of `pool` that step through `size` elements `stride` apart, split to fit. Outermost first."""
     taken: list[Axis] = []
     while size != 1:
-        for axis, step in [pair for parent, step in pool for pair in strided([parent], step)]:
+        for axis, step in [pair for parent, first in pool for pair in strided([parent], first)]:
             ratio = expr.exact_div(stride, step)
             if ratio == 1 or axis.splits_at(ratio):
                 break

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
+from itertools import count
 from typing import Any
 
 import torch
@@ -30,14 +31,13 @@ _VIEW_SCATTERS = {
     aten.diagonal_scatter.default: aten.diagonal.default,
     aten.as_strided_scatter.default: aten.as_strided.default,
 }
-# A copy of the first argument to which this op has been applied.
-_IN_PLACE = {aten._unsafe_index_put.default: aten.index_put_.default} | {
-    graph.overload_named(f"aten.{name}"): graph.overload_named(f"aten.{name.replace('.', '_.')}")
-    for name in """
-        index_put.default scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add.default
-        scatter_reduce.two index_copy.default index_add.default index_reduce.default put.default
-    """.split()
-}
+# Each returns a copy of its first argument to which its in-place form has been applied.
+_SCATTERS = overloads("""
+    index_put.default scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add.default
+    scatter_reduce.two index_copy.default index_add.default index_reduce.default put.default
+""")
+_IN_PLACE = {op: graph.overload_named("_.".join(str(op).rsplit(".", 1))) for op in _SCATTERS}
+_IN_PLACE[aten._unsafe_index_put.default] = aten.index_put_.default
 _FILLS = dict.fromkeys(overloads("zeros.default zeros_like.default new_zeros.default zero.default"), 0)
 _FILLS |= dict.fromkeys(overloads("ones.default ones_like.default new_ones.default"), 1)
 
@@ -70,16 +70,16 @@ def in_schema_order(op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> 
 class Captured:
     """A callable with its fixed arguments. It takes the others by position and returns a flat list."""
 
-    def __init__(self, function: Callable[..., Any], tree: Any, count: int) -> None:
-        self.function, self.count = function, count
-        self.fill = _filler(tree, iter(range(1 << 30)))
+    def __init__(self, function: Callable[..., Any], tree: Any, results: int) -> None:
+        self.function, self.results = function, results
+        self.fill = _filler(tree, count())
 
     def __call__(self, *operands: Any) -> list[Any]:
         args, kwargs = self.fill(operands)
         results = self.function(*args, **kwargs)
         if isinstance(results, torch.Tensor):
             return [results]
-        return pytree.tree_leaves(results) if self.count else []
+        return pytree.tree_leaves(results) if self.results else []
 
 
 def _operands(tree: Any) -> list[Any]:
@@ -88,7 +88,7 @@ def _operands(tree: Any) -> list[Any]:
     return [tree] if isinstance(tree, Value | Expr) else []
 
 
-def _filler(tree: Any, positions: Any) -> Callable[[Sequence[Any]], Any]:
+def _filler(tree: Any, positions: count[int]) -> Callable[[Sequence[Any]], Any]:
     """A function that rebuilds `tree` around new operands."""
     if isinstance(tree, Value | Expr):
         position = next(positions)

@@ -65,9 +65,8 @@ def _mutating_op(builder: Builder, op: Any, kwargs: dict[str, Any], example: Any
         tensors = pytree.tree_unflatten([given.get(position) for position in range(len(mutable))], structure)
         return op(**rest, **dict(zip(names, tensors))), tensors
 
-    count = len(present)
     first = len(pytree.tree_leaves(example)) - structure.num_leaves
-    updated = {first + position: operand for position, operand in zip(present, range(count))}
+    updated = {first + position: operand for operand, position in enumerate(present)}
     written = [mutable[position] for position in present]
     return builder.call(mutate, [written, kwargs], {}, example, name=str(op), updated=updated)
 

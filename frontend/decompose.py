@@ -40,6 +40,8 @@ class Decomposer:
     def may_fuse(self, target: Any) -> bool:
         if fact := facts.FACTS.get(target):
             return fact.kind not in (Kind.LIBRARY, Kind.ALLOCATION)
+        if not isinstance(target, torch._ops.OpOverload):
+            return False
         return is_native(target) or decompositions.rule_for(target) is not None
 
     def emit(

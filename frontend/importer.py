@@ -48,8 +48,12 @@ def _backward_nodes(gm: fx.GraphModule, forward_outputs: int) -> set[fx.Node]:
         if node in needed or node.meta.get("partitioner_tag") == "must_be_in_forward":
             needed.update(node.all_input_nodes)
     backward: set[fx.Node] = set()
-    for node in gm.graph.nodes:
-        tagged = node.meta.get("partitioner_tag") in ("is_backward", "must_be_in_backward")
+    tags = [node.meta.get("partitioner_tag") for node in gm.graph.nodes]
+    end_of_forward = max((position for position, tag in enumerate(tags) if tag == "is_forward"), default=len(tags))
+    for position, (node, tag) in enumerate(zip(gm.graph.nodes, tags)):
+        # The backward of an `autograd.Function` carries no tags.
+        is_late = tag is None and position > end_of_forward and node.op != "placeholder"
+        tagged = is_late or tag in ("is_backward", "must_be_in_backward")
         if node not in needed and (tagged or is_tangent(node) or not backward.isdisjoint(node.all_input_nodes)):
             backward.add(node)
     return backward

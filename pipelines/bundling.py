@@ -37,11 +37,11 @@ def bundle(grouping: Grouping) -> None:
             bundled, total_operands, total_held = open_bundles[key]
             parts = (bundled.parts or [bundled.members]) + [group.members]
             fits = total_operands + operands <= MAX_OPERANDS and total_held + held <= MAX_BYTES_HELD
-            if fits and len(parts) <= MAX_PARTS and _read_apart(grouping, bundled, group):
-                if merged := grouping.merge(bundled, group):
-                    merged.parts = parts
-                    open_bundles[key] = merged, total_operands + operands, total_held + held
-                    continue
+            may_join = fits and len(parts) <= MAX_PARTS and _read_apart(grouping, bundled, group)
+            if may_join and (merged := grouping.merge(bundled, group)):
+                merged.parts = parts
+                open_bundles[key] = merged, total_operands + operands, total_held + held
+                continue
         open_bundles[key] = group, operands, held
 
 

@@ -1,4 +1,4 @@
-"""With `FUSECUT_DUMP=dir`, each compiled graph gets a folder there with its IR after every pass and its host programs."""
+"""With `FUSECUT_DUMP=dir`, each graph gets a folder there with its IR after every pass and its host programs."""
 
 from __future__ import annotations
 

@@ -16,6 +16,7 @@ from fusecut.dialects.graph import Graph, Module, Node, Value, remap
 from fusecut.pipelines.bundling import bundle
 from fusecut.pipelines.grouping import Group, Grouping
 from fusecut.pipelines.options import Options
+from fusecut.pipelines.simplify import storage_root
 
 
 def run(module: Module, options: Options) -> None:
@@ -28,6 +29,7 @@ def fuse(function: Graph) -> None:
     bundle(grouping)
 
     nodes: list[Node] = []
+    returned = {storage_root(output) for output in function.returned()}
     placed: dict[Value, Value] = {arg: arg for arg in function.args}
 
     def outside(value: Value) -> Value:
@@ -46,14 +48,18 @@ def fuse(function: Graph) -> None:
     groups = sorted(grouping.dag.order(), key=lambda group: any(map(facts.writes_an_input, group.members)))
     for group in groups:
         if grouping.is_kernel(group):
-            node, replaced = _as_node(grouping, group), grouping.outputs(group.members)
+            outputs = grouping.outputs(group.members)
+            stored_as = _stored_by_an_update(outputs, returned)
+            replaced = [output for output in outputs if output not in stored_as]
+            node = _as_node(grouping, group, replaced)
         else:
             (node,) = group.members
             node.attrs.setdefault("reason", grouping.refusals[node])
-            replaced = node.results
+            replaced, stored_as = node.results, {}
         node.args = remap(node.args, {operand: outside(operand) for operand in node.operands})
         nodes.append(node)
         placed.update(zip(replaced, node.results))
+        placed.update((value, placed[copy]) for value, copy in stored_as.items())
     function.outputs = [outside(output) if isinstance(output, Value) else output for output in function.outputs]
     function.nodes = nodes
 
@@ -64,8 +70,21 @@ def _layout_only(view: Node) -> Node:
     return view
 
 
-def _as_node(grouping: Grouping, group: Group) -> Node:
-    ops, outputs = grouping.ops(group.members), grouping.outputs(group.members)
+def _stored_by_an_update(outputs: list[Value], returned: set[Value]) -> dict[Value, Value]:
+    """The results that the same kernel also copies over a whole tensor, where later ops can read them instead."""
+    found = {}
+    for output in outputs:
+        update = output.node
+        if update and update.overload == facts.aten.copy_.default and "window" not in update.attrs:
+            source = update.args[1]
+            is_private = source not in returned and output not in returned
+            if source in outputs and is_private and source.layout.addresses_like(output.layout):
+                found[source] = output
+    return found
+
+
+def _as_node(grouping: Grouping, group: Group, outputs: list[Value]) -> Node:
+    ops = grouping.ops(group.members)
     body, operands = grouping.body(ops, outputs)
     attrs = {}
     if group.parts:

@@ -27,6 +27,7 @@ MAX_GENERATED_OPS = 10
 MAX_CALLS_SPANNED = 6
 # How many of a tensor's next readers are tried as partners for each reader.
 _SIBLINGS_TRIED = 4
+_BOOKKEEPING = (graph.WRITE_BACK, graph.COUNTER, graph.CONSTANT, graph.RNG_STATE, aten.empty_strided.default)
 
 
 @dataclass(eq=False)
@@ -71,7 +72,7 @@ class Grouping:
         self.dag: Dag[Group] = Dag()
         for node in function.nodes:
             if node in self.needs:
-                calls += node not in self.signatures
+                calls += node not in self.signatures and node.target not in _BOOKKEEPING
                 group = self.group_of[node] = Group({node}, calls, calls)
                 before = [value.node for value in self.needs[node] if value.node]
                 if facts.has_effect(node):
@@ -171,10 +172,13 @@ class Grouping:
     def _estimate(self, ops: Sequence[Node], outputs: Sequence[Value]) -> float | str:
         """Seconds for a kernel of `ops`, or why there can be none."""
         numbers: dict[Value, int] = {}
-        key = tuple(
-            (self.signatures[op], *(numbers.setdefault(v.root, len(numbers)) for v in (*self.reads[op], op.result)))
-            for op in ops
-        ), tuple(numbers[output] for output in outputs)
+        key = (
+            tuple(
+                (self.signatures[op], *(numbers.setdefault(v.root, len(numbers)) for v in (*self.reads[op], op.result)))
+                for op in ops
+            ),
+            tuple(numbers[output] for output in outputs),
+        )
         known = _estimate_slot(key)
         if not known:
             try:

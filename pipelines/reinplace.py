@@ -103,9 +103,7 @@ class _Analysis:
         reason: str | None
         if clone is None or storage_root(clone.args[0]) is not argument:
             reason = "the new value is not made in place from the old one"
-        elif value.root is not storage_root(value) or value.offset != 0:
-            reason = "the new value is laid out differently"
-        elif not value.layout.addresses_like(argument.layout):
+        elif value.root is not storage_root(value) or value.offset or not value.layout.addresses_like(argument.layout):
             reason = "the new value is laid out differently"
         elif storage_root(value) in self.returned:
             reason = "the new value is returned, or saved for backward"
@@ -132,7 +130,12 @@ def _fold_copies(function: Graph) -> None:
     gone: set[Node] = set()
     for node in function.nodes:
         fill = node.args[1].node if node.target == graph.WRITE_BACK else None
-        if fill and fill.target == graph.UPDATE and users[fill.result] == [node] and fill.result not in function.outputs:
+        if (
+            fill
+            and fill.target == graph.UPDATE
+            and users[fill.result] == [node]
+            and fill.result not in function.outputs
+        ):
             clone, source = fill.args[0].node, fill.args[1]
             plain = clone and clone.attrs.get("overwritten") and "window" not in fill.attrs
             if plain and storage_root(source) not in written and "writes" not in getattr(source.root.node, "attrs", ()):

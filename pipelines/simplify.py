@@ -36,6 +36,10 @@ def simplify(function: Graph) -> None:
     written = {node.args[0] for node in function.nodes if facts.writes_an_input(node)}
     # What an op that PyTorch runs does with a tensor's offset and the rest of its storage is unknown.
     exposed = {storage_root(node.args[0]) for node in function.nodes if _sees_storage(node)}
+    # Two fills that are merged and then both updated would need a copy, which costs more than the second fill.
+    updated = {
+        storage_root(graph.leaves(n.args)[i]) for n in function.nodes for i in facts.updated_operands(n).values()
+    }
     mapping: dict[Value, Any] = {}
     earlier: dict[Any, Node] = {}
     for node in function.nodes:
@@ -47,7 +51,8 @@ def simplify(function: Graph) -> None:
             if same is not None and storage_root(same) not in written:
                 mapping[node.result] = same
                 continue
-        if facts.kind_of(node) in _MERGEABLE and not facts.has_effect(node):
+        is_destination = node.target == aten.full.default and node.result in updated
+        if facts.kind_of(node) in _MERGEABLE and not facts.has_effect(node) and not is_destination:
             first = earlier.setdefault(_key(node), node)
             if first is not node and (visible.isdisjoint(first.results) or visible.isdisjoint(node.results)):
                 mapping.update(zip(node.results, first.results))
@@ -93,6 +98,8 @@ def _same_as_operand(node: Node) -> Value | None:
         same = node.args[0]
     elif node.target == aten.copy.default:
         same = node.args[1]
+    elif node.target == graph.UPDATE and _puts_back_what_is_there(node):
+        same = node.args[0]
     elif node.target == aten.cat.default and len(node.args[0]) == 1:
         same = node.args[0][0]
     elif node.target in (aten.mul.Tensor, aten.mul.Scalar, aten.div.Tensor, aten.div.Scalar) and node.args[1] == 1:
@@ -102,6 +109,14 @@ def _same_as_operand(node: Node) -> Value | None:
     if isinstance(same, Value) and same.layout and same.layout.addresses_like(node.result.layout):
         return None if node.arg("pin_memory") or same.layout.opaque is not None else same
     return None
+
+
+def _puts_back_what_is_there(update: Node) -> bool:
+    """`x[i] += y` ends by assigning `x[i]` to itself."""
+    base, source = update.args[:2]
+    if update.overload != aten.copy_.default or source.root is not base.root:
+        return False
+    return source.offset == base.offset + update.window.offset and source.layout.addresses_like(update.window)
 
 
 def _drop_unread_operands(node: Node) -> None:

@@ -44,6 +44,7 @@ def _borrowed() -> dict[Any, Callable[..., Any]]:
     return {op: rule for op, rule in _decomp.decomposition_table.items() if is_wanted(op)}
 
 
+@cache
 def rule_for(op: Any) -> Callable[..., Any] | None:
     """A function with the op's signature. It may return `NotImplemented`."""
-    return RULES.get(op) or _borrowed().get(op)
+    return RULES.get(str(op)) or _borrowed().get(op)

@@ -52,9 +52,16 @@ def iota(length: int, *, start: int, step: int, dtype: torch.dtype, device: torc
     return torch.arange(start, start + length * step, step, dtype=dtype, device=device)
 
 
+@rule("prims.fma.default")
+def multiply_add(*operands: Any) -> Tensor:
+    a, b, c = (widened(operand) if isinstance(operand, Tensor) else operand for operand in operands)
+    return a * b + c
+
+
 rule("prims.where.default")(torch.where)
 rule("prims.rev.default")(torch.flip)
 rule("prims.cat.default")(torch.cat)
 rule("prims.clone.default")(lambda x, memory_format: x.clone())
-for _name in "add sub mul neg abs sign signbit eq ne lt le gt ge maximum minimum exp log sqrt".split():
+_SAME_IN_TORCH = "add sub mul neg abs eq ne lt le gt ge maximum minimum exp log sqrt"
+for _name in _SAME_IN_TORCH.split():
     rule(f"prims.{_name}.default")(getattr(torch, _name))

@@ -11,22 +11,18 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fusecut.dialects.graph import overload_named
 from fusecut.dialects.terms import math_type
 
 F = TypeVar("F", bound=Callable[..., Any])
-RULES: dict[Any, Callable[..., Any]] = {}
+# By name, since some ops exist only in some versions of PyTorch, or once some module has been imported.
+RULES: dict[str, Callable[..., Any]] = {}
 
 
 def rule(names: str) -> Callable[[F], F]:
-    """Registers a function for those of the named overloads that this PyTorch has."""
+    """Registers a function for the named overloads."""
 
     def register(function: F) -> F:
-        for name in names.split():
-            try:
-                RULES[overload_named(name if name.startswith("prims.") else f"aten.{name}")] = function
-            except AttributeError:
-                continue
+        RULES.update((name if name.startswith("prims.") else f"aten.{name}", function) for name in names.split())
         return function
 
     return register

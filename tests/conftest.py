@@ -1,0 +1,25 @@
+import os
+from collections.abc import Iterator
+
+import pytest
+import torch
+
+_AVAILABLE = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
+_WANTED = os.environ.get("FUSECUT_TEST_DEVICES", "cpu,cuda").replace(",", " ").split()
+
+
+@pytest.fixture(params=[name for name in _AVAILABLE if name in _WANTED])
+def device(request: pytest.FixtureRequest) -> str:
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler() -> Iterator[None]:
+    torch.manual_seed(0)
+    yield
+    torch.compiler.reset()
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    # TF32 convolutions would magnify last-bit differences between eager's kernels and ours.
+    torch.backends.cudnn.allow_tf32 = False

@@ -1,0 +1,169 @@
+import copy
+import subprocess
+import sys
+import weakref
+
+import pytest
+import torch
+from torch import nn
+
+import fusecut
+from fusecut.dialects import reader
+from fusecut.dialects.context import compiling
+from fusecut.frontend.backend import backend
+from fusecut.pipelines import simplify
+from fusecut.pipelines.pipeline import to_mlir
+from tests.support import assert_same_call, check, noise, observing
+
+
+def gated(x, y):
+    return x.sin() * y + 1
+
+
+def test_import_loads_no_compiler():
+    code = "import sys, fusecut; fusecut.BudgetError; assert not {'torch', 'torch_mlir', 'iree'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        fusecut.compile,
+        fusecut.compile(fullgraph=True, eager_random=True),
+        lambda fn: torch.compile(fn, backend=backend, options={"eager_random": True}),
+    ],
+    ids=["bare", "with-arguments", "backend"],
+)
+def test_ways_to_compile(wrap, device):
+    with observing() as observed:
+        assert_same_call(wrap(gated), gated, lambda: [noise(device, 8, 16, grad=True), noise(device, 16)])
+    assert len(observed.launches) == 2
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match=r"no option 'fast'.*memory_budget"):
+        fusecut.compile(gated, fast=True)
+    with pytest.raises(TypeError, match="function or a module"):
+        fusecut.compile(3)
+    with pytest.raises(Exception, match="no mode 'max-autotune'"):
+        torch.compile(gated, backend=backend, mode="max-autotune")(torch.ones(2), torch.ones(2))
+
+
+def test_options_do_not_share_compiled_code(device):
+    def fn(x):
+        return x.sin()
+
+    x = noise(device, 8)
+    for fuse_single_ops in (False, True, False):
+        with observing() as observed:
+            fusecut.compile(fn, fuse_single_ops=fuse_single_ops)(x)
+        assert len(observed.launches) == fuse_single_ops
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(mode, device):
+    model = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.LayerNorm(16)).to(device)
+    with mode():
+        observed = check(model, lambda: [noise(device, 4, 16)])
+    assert observed.in_pytorch() == {"aten.addmm.default"}
+    assert not observed.nodes("backward")
+
+
+def test_autocast(device):
+    model = nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 16), nn.LayerNorm(16)).to(device)
+    with torch.autocast(device, torch.bfloat16):
+        check(model, lambda: [noise(device, 4, 16, grad=True)], tolerance=3e-2)
+
+
+def test_backward_ignores_an_autocast_that_was_not_traced(device):
+    x, w = noise(device, 8, 8, grad=True), noise(device, 8, 8)
+    out = fusecut.compile(lambda x: (x @ w).sin().sum())(x)
+    with torch.autocast(device, torch.bfloat16):
+        out.backward()
+    torch.testing.assert_close(x.grad, (x @ w).cos() @ w.T)
+
+
+def test_retain_graph_and_unused_inputs(device):
+    x, w, unused = (noise(device, 8, 8, grad=True) for _ in range(3))
+    out = fusecut.compile(lambda x, w, unused: (x @ w).sin().sum() + unused.detach().sum())(x, w, unused)
+    first = torch.autograd.grad(out, [x, unused], retain_graph=True, allow_unused=True)
+    torch.testing.assert_close(torch.autograd.grad(out, x)[0], first[0])
+    assert first[1] is None
+
+
+def test_saved_tensors_pass_through_hooks_that_change_their_strides(device):
+    def fn(x, w):
+        return (x @ w).sin() * 2
+
+    saved = []
+
+    def pack(tensor):
+        saved.append(weakref.ref(transposed := tensor.T.contiguous()))
+        return transposed
+
+    with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor.T):
+        check(fn, lambda: [noise(device, 8, 4, grad=True), noise(device, 4, 16, grad=True)])
+    assert saved and all(ref() is None for ref in saved)
+
+
+def test_backward_frees_its_arguments_as_it_goes(device):
+    observed = check(lambda x, w: (x @ w).sin() * 2, lambda: [noise(device, 8, 8, grad=True), noise(device, 8, 8)])
+    backward = observed.record.graphs[0].programs["backward"]
+    args = [torch.ones(arg.layout.sizes, device=device) for arg in backward.graph.args]
+    references = [weakref.ref(arg) for arg in args]
+    backward.run(args)
+    assert not args and all(ref() is None for ref in references)
+    assert backward.source.index("del ") < backward.source.index("aten_mm")
+    assert backward.is_pure_device_work == (device == "cuda")
+
+
+def test_module_buffers_and_graph_breaks(device):
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm = nn.BatchNorm1d(16)
+
+        def forward(self, x):
+            x = self.norm(x).relu()
+            return x.cos() * 2 if x.sum() > 0 else x
+
+    eager = Model().to(device)
+    ours = copy.deepcopy(eager)
+    with observing() as observed:
+        assert_same_call(fusecut.compile(ours), eager, lambda: [noise(device, 32, 16, grad=True)])
+    torch.testing.assert_close(ours.state_dict(), eager.state_dict())
+    assert len(observed.record.graphs) == 2 and not observed.copies
+
+
+def test_an_error_in_a_pass_comes_out_as_itself(monkeypatch):
+    def fail(module, options):
+        raise ZeroDivisionError("in a pass")
+
+    monkeypatch.setattr(simplify, "run", fail)
+    with pytest.raises(Exception, match="in a pass") as raised:
+        fusecut.compile(gated)(torch.ones(2), torch.ones(2))
+    assert isinstance(raised.value.inner_exception, ZeroDivisionError)
+
+
+def test_dump_can_be_read_back(device, tmp_path, monkeypatch):
+    from torch_mlir import ir
+
+    monkeypatch.setenv("FUSECUT_DUMP", str(tmp_path))
+    check(gated, lambda: [noise(device, 8, 16, grad=True), noise(device, 16, dtype=torch.float64)], dynamic=True)
+    assert len(list(tmp_path.glob("*/*ward.py"))) == 2
+    dumps = sorted(tmp_path.glob("*graph*/*.mlir"))
+    assert dumps[-1].name.endswith("reinplace.mlir") and "test_api.py" in dumps[-1].read_text()
+    with compiling():
+        for dump in dumps:
+            parsed = ir.Module.parse(dump.read_text())
+            assert str(to_mlir(reader.read(parsed.operation))) == str(parsed)
+
+
+def test_user_text_never_becomes_code(device):
+    @torch.library.custom_op("test_api::labelled", mutates_args=())
+    def labelled(x: torch.Tensor, label: str) -> torch.Tensor:
+        return x + len(label)
+
+    labelled.register_fake(lambda x, label: torch.empty_like(x))
+    observed = check(lambda x: labelled(x.sin() * 2, "'); boom('\n"), lambda: [noise(device, 8)])
+    assert "boom" not in observed.record.graphs[0].programs["forward"].source
