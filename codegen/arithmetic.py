@@ -26,9 +26,8 @@ ELEMENTS = {
     torch.uint8: "i8",
     torch.bool: "i1",
 }
-_FLOAT_OPS = {"add": "addf", "sub": "subf", "mul": "mulf", "div": "divf", "neg": "negf"}
+_FLOAT_OPS = {"add": "addf", "sub": "subf", "mul": "mulf", "neg": "negf"}
 _INTEGER_OPS = {"add": "addi", "sub": "subi", "mul": "muli", "and": "andi", "or": "ori", "xor": "xori", "shl": "shli"}
-_INTRINSICS = {"abs": "fabs", "round": "roundeven"} | {n: n for n in ("floor", "ceil", "trunc", "fma", "copysign")}
 
 
 def stored_element(dtype: torch.dtype) -> str:
@@ -69,10 +68,10 @@ class Arithmetic:
             return b.compare(op if op in ("eq", "ne") else "su"[not dtype.is_signed] + op, *operands)
         if not dtype.is_floating_point:
             return self._integer(op, dtype, *operands)
-        if op in _FLOAT_OPS and op != "div":
+        if op in _FLOAT_OPS:
             return b.arith(_FLOAT_OPS[op], *operands)
-        if op in _INTRINSICS:
-            return b.intrinsic(_INTRINSICS[op], *operands)
+        if op == "fma":
+            return b.intrinsic(op, *operands)
         return self.library(op, list(operands), coarse)
 
     def _integer(self, op: str, dtype: torch.dtype, *operands: Val) -> Val:

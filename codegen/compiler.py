@@ -136,7 +136,7 @@ def wait(source: str, backend: str) -> bytes:
     """The compiled source. Raises CompileError."""
     result = submit(source, backend)
     try:
-        if not result.done():
+        if not result.done() and sys.stderr.isatty():
             _show_progress(result)
         return result.result()
     except KeyboardInterrupt:
@@ -146,7 +146,7 @@ def wait(source: str, backend: str) -> bytes:
 
 def _show_progress(wanted: Future[bytes]) -> None:
     pending = [result for result in list(_pool().results.values()) if not result.done()]
-    with tqdm(pending, "fusecut: compiling", unit="kernel", leave=False, delay=_QUIET_SECONDS, disable=None) as bar:
+    with tqdm(pending, "fusecut: compiling", unit="kernel", leave=False, delay=_QUIET_SECONDS) as bar:
         for result in bar:
             result.exception()
             if wanted.done():

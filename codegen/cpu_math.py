@@ -12,6 +12,7 @@ from fusecut.codegen.builder import Val
 
 # IREE's polynomials for these match eager, apart from flushing denormals. Its others do not.
 _POLYNOMIALS = ("exp", "tanh", "erf", "log", "log1p", "expm1")
+_INTRINSICS = {"abs": "fabs", "round": "roundeven"} | {name: name for name in ("floor", "ceil", "trunc", "copysign")}
 # Up to here, a multiple of the 33-bit head of pi/2 is exact in float64.
 _MAX_REDUCED_ANGLE = 2.0**20
 _HALF_PI_HEAD = math.floor(math.pi / 2 * 2**32) / 2**32
@@ -22,6 +23,8 @@ class CpuArithmetic(Arithmetic):
     def library(self, op: str, operands: list[Val], coarse: bool) -> Val:
         b, x = self.builder, operands[0]
         op = "exp" if op == "decay" else op
+        if op in _INTRINSICS:
+            return b.intrinsic(_INTRINSICS[op], *operands)
         if op in ("max", "min"):
             wins = b.compare("ogt" if op == "max" else "olt", *operands)
             return b.select(b.compare("uno", x, x), x, b.select(wins, *operands))

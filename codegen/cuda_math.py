@@ -9,6 +9,8 @@ import torch
 from fusecut.codegen.arithmetic import Arithmetic
 from fusecut.codegen.builder import Val, vector_type
 
+_LIBDEVICE_NAMES = {"abs": "fabs", "round": "rint"}
+
 
 class CudaArithmetic(Arithmetic):
     def instruction(self, name: str, *operands: Val) -> Val:
@@ -30,7 +32,7 @@ class CudaArithmetic(Arithmetic):
         return b.convert("arith.bitcast", b.pack([b.lane(sides[k % 2], k // 2) for k in range(value.lanes)]), "f32")
 
     def library(self, op: str, operands: list[Val], coarse: bool) -> Val:
-        b, x = self.builder, operands[0]
+        b, x, op = self.builder, operands[0], _LIBDEVICE_NAMES.get(op, op)
         if op in ("max", "min"):
             return b.intrinsic(f"{op}imum", *operands)
         if op == "div_by_constant":  # eager multiplies by the reciprocal too

@@ -23,6 +23,7 @@ from fusecut.dialects.terms import Term
 
 # A transposing thread repeats the body for each row of its tile. This bounds the terms that it evaluates.
 MAX_TILE_TERMS = 640
+MIN_CHUNKS_IN_A_LINE = 4
 
 
 def schedule(bodies: Sequence[Body], assumptions: Assumptions) -> list[Stage]:
@@ -49,19 +50,45 @@ def _pointwise(target: CudaTarget, body: Body) -> Iterator[Piece]:
         else:
             busy = expr.example(box.units) >= cuda_shapes.RESIDENT_THREADS
             steps = max(1, cuda_shapes.widest(body) // box.lanes) if busy and not crosswise else 1
-            yield Piece(expr.ceildiv(box.units, THREADS * steps), partial(_elements, target, emitter, box, steps))
+            yield _elements(target, emitter, box, steps)
 
 
-def _elements(target: CudaTarget, emitter: Emitter, box: Box, count: int, workgroup: Size) -> None:
-    indices, steps = target.indices, []
-    for number in range(count):
-        unit, valid = indices.clamped((workgroup * count + number) * THREADS + target.thread(THREADS), box.units)
-        point = box.at(indices, unit)
-        for axis, rows in box.widths.items():  # what is left of a tile
-            if axis != box.vector_axis and rows > 1:
-                steps += [Step(point | {axis: point[axis] + row}, box.lanes, valid) for row in range(1, rows)]
-        steps.append(Step(point, box.lanes, valid))
-    emitter.store(emitter.body.stores, steps)
+def _elements(target: CudaTarget, emitter: Emitter, box: Box, count: int) -> Piece:
+    """Each thread takes `count` units. Long lines get workgroups of their own, so its units share their row."""
+    indices, chunk = target.indices, THREADS * count
+    counts = list(box.counts.items())
+    inner = dict(counts[-1:] if count > 1 and expr.example(counts[-1][1]) >= MIN_CHUNKS_IN_A_LINE * chunk else counts)
+    length = expr.product(inner.values())
+    grid = {axis: size for axis, size in counts if axis not in inner} | {"chunk": expr.ceildiv(length, chunk)}
+
+    def emit(workgroup: Size) -> None:
+        outer = indices.unflatten(workgroup, grid)
+        first = outer.pop("chunk") * chunk + target.thread(THREADS)
+
+        def visit(is_whole: bool) -> None:
+            steps: list[Step] = []
+            for position in (first + number * THREADS for number in range(count)):
+                unit, valid = (position, None) if is_whole else indices.clamped(position, length)
+                point = box.point(indices, outer | indices.unflatten(unit, inner))
+                rest = [
+                    (axis, row)
+                    for axis, rows in box.widths.items()
+                    if axis != box.vector_axis
+                    for row in range(1, rows)
+                ]
+                steps.append(Step(point, box.lanes, valid))
+                steps.extend(Step(point | {axis: point[axis] + row}, box.lanes, valid) for axis, row in rest)
+            emitter.store(emitter.body.stores, steps)
+
+        last = first + (count - 1) * THREADS
+        if count == 1 or expr.at_most(last + 1, length, indices.ranges):
+            visit(is_whole=False)
+        else:  # most threads need no bounds
+            is_whole = indices.below(last, length)
+            target.builder.when(is_whole, partial(visit, True))
+            target.builder.when(target.builder.arith("xori", is_whole, True), partial(visit, False))
+
+    return Piece(expr.product(grid.values()), emit)
 
 
 def _tiles(target: CudaTarget, emitter: Emitter, box: Box) -> Piece:

@@ -40,9 +40,8 @@ class CudaTarget(Target):
     def swap_words(self, word: Val, distance: int) -> Val:
         """The word of the thread whose number differs from this one's by the bit `distance`."""
         b, other = self.builder, self.builder.fresh("i32")
-        b.do(
-            f"{other}, {b.fresh('i1')} = gpu.shuffle xor {word}, {b.constant(distance, 'i32')}, {b.constant(WARP, 'i32')} : i32"
-        )
+        bit, width = b.constant(distance, "i32"), b.constant(WARP, "i32")
+        b.do(f"{other}, {b.fresh('i1')} = gpu.shuffle xor {word}, {bit}, {width} : i32")
         return other
 
     def _swap(self, distance: int, value: Val) -> Val:

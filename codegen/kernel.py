@@ -1,4 +1,4 @@
-"""A fusion group as a callable. It picks a variant for the sizes and addresses of each call, compiling it if need be."""
+"""A fusion group as a callable. It picks a variant for each call's sizes and addresses, compiling it if need be."""
 
 from __future__ import annotations
 
@@ -39,7 +39,7 @@ def _name(node: Node) -> str:
 
 def shared_buffers(node: Node) -> dict[int, int]:
     """Buffer -> the result that is written in its memory, for every buffer of an in-place update."""
-    shared = {}
+    shared: dict[int, int] = {}
     for result, operand in enumerate(node.attrs.get("writes", ()), len(node.args)):
         if operand >= 0:
             same = (number for number, arg in enumerate(node.args) if arg.root is node.args[operand].root)
@@ -109,9 +109,8 @@ class Kernel:
             trace.note(self.name)
 
     def _run_misaligned(self, args: tuple) -> None:
-        tensors = (
-            (n, arg) for n, arg in enumerate(args[: self.arity]) if isinstance(arg, torch.Tensor) and arg.is_cuda
-        )
+        device = self.variants.device
+        tensors = ((n, arg) for n, arg in enumerate(args[: self.arity]) if getattr(arg, "device", None) == device)
         skews = tuple((n, skew // arg.itemsize) for n, arg in tensors if (skew := arg.data_ptr() % ALIGNMENT))
         (self.bound.get((*args[self.arity :], *skews)) or self._bind(args, skews))(*args)
 

@@ -14,7 +14,7 @@ import torch
 from fusecut.codegen import compiler
 from fusecut.codegen.cuda_target import ALIGNMENT
 from fusecut.codegen.interface import ERROR_WORD, Dispatch, Scalar
-from fusecut.codegen.variants import Variant
+from fusecut.codegen.variants import BACKENDS, Variant
 from fusecut.dialects import expr, indexing
 from fusecut.runtime import cpu, cuda
 
@@ -77,7 +77,7 @@ def bind(
         return name
 
     lines = [f"p{b} = a{b}.data_ptr()" + (f" & {-ALIGNMENT}" if b in misaligned else "") for b in tensors]
-    if device.type == "cuda":
+    if BACKENDS[device.type].is_gpu:
         lines.append(f"if ({' | '.join(f'p{buffer}' for buffer in tensors)}) & {ALIGNMENT - 1}: return False")
     for buffer, workspace in enumerate(variant.workspaces, arity):
         size = constant(expr.evaluate(workspace.size, values))

@@ -6,7 +6,7 @@ Atomics would save the second launch, but their order, and so the result, would 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 
 from fusecut.dialects import expr, terms
 from fusecut.dialects.body import Body, Level, Store
@@ -15,6 +15,17 @@ from fusecut.dialects.layout import Layout, dense_strides
 from fusecut.dialects.terms import Address, Fold, Term
 
 SHARE = "share"  # the axis of the first body that numbers the workgroups which share a result
+
+
+@dataclass(frozen=True, eq=False)
+class _Shared(Body):
+    """Its vectors run as those of the whole body do, whichever way its partial results lie."""
+
+    whole: Body
+
+    @property
+    def vector_axis(self) -> str | None:
+        return self.whole.vector_axis
 
 
 def split(body: Body, shares: int) -> tuple[Body, Body]:
@@ -37,12 +48,9 @@ def split(body: Body, shares: int) -> tuple[Body, Body]:
 
     last = [store for store in body.stores if store.level is level]
     new = terms.rewrite([store.term for store in last], lambda term: folded.get(term, term))
-    first = replace(
-        body,
-        kept=body.kept if across else {SHARE: shares} | body.kept,
-        stores=(*(store for store in body.stores if store.level is not level), *partials),
-        buffers=tuple(buffers),
-    )
+    kept = body.kept if across else {SHARE: shares} | body.kept
+    others = [store for store in body.stores if store.level is not level]
+    first = _Shared(kept, body.reduced, (*others, *partials), tuple(buffers), body.device, body)
     stores = tuple(Store(new[store.term], Level.ROW, store.combine) for store in last)
     return first, Body(axes, {SHARE: shares}, stores, tuple(buffers), body.device)
 

@@ -1,6 +1,6 @@
 """The disk cache of compiled kernels. Entries are named by their inputs' hash and carry their own checksum.
 
-A write is one rename, so ranks can share the folder. A bad entry is a miss, and a folder that cannot be written only warns.
+A write is one rename, so ranks can share the folder. A bad entry is a miss, and a failed write only warns.
 """
 
 from __future__ import annotations

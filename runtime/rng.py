@@ -6,5 +6,5 @@ import torch
 
 
 def next_state(device: torch.device | str) -> torch.Tensor:
-    """A key and a base counter on `device`. The generator advances, with no host sync, also in a CUDA graph's replay."""
+    """A key and a base counter on `device`. The generator advances with no host sync, in a CUDA graph too."""
     return torch.empty(2, dtype=torch.int64, device=device).random_()

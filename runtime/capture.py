@@ -1,0 +1,205 @@
+"""A forward function, and its backward, as CUDA graphs that share one memory pool.
+
+Whatever the caller gets is copied out of the pool, so no replay overwrites it. Saved tensors stay in the pool, and
+forward is not replayed again until autograd has let go of them.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Collection, Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import guards
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from fusecut.runtime import trace
+
+Run: TypeAlias = Callable[[list[Any]], list[Any]]
+_view, _empty = guards._reinterpret_tensor, guards._empty_strided_cuda
+
+
+class Uncapturable(Exception):
+    """The results cannot be taken out of the pool."""
+
+
+class Shape(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> Shape:
+        return Shape(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def _unowned(address: int, length: int, like: Tensor) -> Tensor:
+    """Elements of the pool, without keeping the allocator from handing them out again during capture."""
+    storage = torch._C._construct_storage_from_data_pointer(address, like.device, length * like.itemsize)
+    return like.new_empty(0).set_(storage, 0, (length,), (1,))
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    storage = tensor.untyped_storage()
+    return _unowned(storage.data_ptr(), storage.nbytes() // tensor.itemsize, tensor)
+
+
+def _by_dtype(tensors: dict[int, Tensor]) -> list[tuple[list[int], list[Tensor]]]:
+    """`_foreach_copy_` takes one launch only for tensors of one dtype."""
+    groups: dict[torch.dtype, list[int]] = {}
+    for number, tensor in tensors.items():
+        groups.setdefault(tensor.dtype, []).append(number)
+    return [(numbers, [tensors[number] for number in numbers]) for numbers in groups.values()]
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+class _Half:
+    """One graph. It reads the arguments at `copied` from buffers of its own, and the others where they were."""
+
+    def __init__(self, run: Run, args: list[Any], copied: Collection[int], pool: Any, count: int | None) -> None:
+        """Takes over `args`. The first `count` results go to the caller, and the rest are left in `saved`."""
+        self.graph = torch.cuda.CUDAGraph()
+        self.buffers = _by_dtype({position: args[position] for position in copied})
+        self.pinned = [n for n, arg in enumerate(args) if isinstance(arg, Tensor) and n not in copied]
+        self.addresses = [args[position].data_ptr() for position in self.pinned]
+        # Storage -> an argument that lies in it, and where.
+        owners = {
+            StorageWeakRef(arg.untyped_storage()): (position, arg.storage_offset(), arg.dtype)
+            for position, arg in enumerate(args)
+            if isinstance(arg, Tensor)
+        }
+        self.graph.capture_begin(pool, capture_error_mode="thread_local")
+        try:
+            with trace.recording() as self.kernels:
+                results = run(args)
+        finally:
+            self.graph.capture_end()
+
+        # A result is a view of an argument, or of a copy that is made at each replay, numbered after the arguments.
+        self.sources: dict[int, Tensor] = {}
+        self.results: list[Any] = []
+        first_seen: dict[int, int] = {}
+        self.saved = results[len(results) if count is None else count :]
+        for number, result in enumerate(results):
+            if not isinstance(result, Tensor):
+                self.results.append(("same", result))
+                continue
+            key, is_saved = StorageWeakRef(result.untyped_storage()), count is not None and number >= count
+            if is_saved and (key not in owners or owners[key][0] not in self.pinned):
+                alias = _view(_whole(result), result.shape, result.stride(), result.storage_offset())
+                self.results.append(("same", alias if result.is_cuda else result))
+                continue
+            if first_seen.setdefault(id(result), number) != number:
+                self.results.append(("again", first_seen[id(result)]))
+                continue
+            if key not in owners:
+                owners[key] = ~len(self.sources), 0, result.dtype
+                self.sources[owners[key][0]] = _whole(result)
+            owner, offset, dtype = owners[key]
+            if dtype != result.dtype or not result.is_cuda or result.is_conj() or result.is_neg():
+                raise Uncapturable
+            self.results.append(("view", (owner, result.shape, result.stride(), result.storage_offset() - offset)))
+        self.copies = _by_dtype(self.sources)
+
+    def moved(self, args: Sequence[Any]) -> list[int]:
+        """The arguments that are not where the graph reads them."""
+        addresses = [args[position].data_ptr() for position in self.pinned]
+        if addresses == self.addresses:
+            return []
+        return [position for position, a, b in zip(self.pinned, addresses, self.addresses) if a != b]
+
+    def replay(self, args: list[Any]) -> list[Any]:
+        for positions, buffers in self.buffers:
+            torch._foreach_copy_(buffers, [args[position] for position in positions])
+        self.graph.replay()
+        for name in self.kernels if trace.recorders else ():
+            trace.note(name)
+        owners = dict(enumerate(args))
+        args.clear()
+        for numbers, sources in self.copies:
+            fresh = [_empty(source.shape, (1,), source.dtype) for source in sources]
+            torch._foreach_copy_(fresh, sources)
+            owners.update(zip(numbers, fresh))
+        results: list[Any] = []
+        for how, what in self.results:
+            results.append(
+                _view(owners[what[0]], *what[1:]) if how == "view" else what if how == "same" else results[what]
+            )
+        return results
+
+
+# Graphs that save nothing leave nothing in their pool, so those that replay on one stream share it.
+_stateless: dict[tuple[int, int], weakref.WeakSet[_Half]] = {}
+
+
+class Capture:
+    def __init__(
+        self,
+        runs: tuple[Run, Run | None],
+        args: Sequence[Any],
+        copied: Collection[int],
+        outputs: int | None,
+        tangents: Sequence[Shape | None],
+        device: int,
+    ) -> None:
+        """Records the graphs, and runs nothing. Forward returns `outputs` results and then what it saves."""
+        forward, backward = runs
+        self.stream = torch._C._cuda_getCurrentRawStream(device)
+        self.absent = [shape is None for shape in tangents]
+        self.backward: _Half | None = None
+        self.lease: StorageWeakRef | None = None
+        sharing = weakref.WeakSet() if backward else _stateless.setdefault((device, self.stream), weakref.WeakSet())
+        with torch.inference_mode(False), torch.no_grad():
+            static = [_empty(*Shape.of(arg)) if position in copied else arg for position, arg in enumerate(args)]
+            seeds = [shape and _empty(*shape) for shape in tangents]
+            torch.cuda.synchronize(device)
+            torch.cuda.empty_cache()  # what the uncaptured calls held would lie idle beside the pool
+            with torch.cuda.stream(_side_stream(device)):
+                pool = next((half.graph.pool() for half in sharing), None) or torch.cuda.graph_pool_handle()
+                self.forward = _Half(forward, static, copied, pool, outputs)
+                sharing.add(self.forward)
+                saved = self.forward.saved
+                self.token = next(
+                    (n for n, (how, what) in enumerate(self.forward.results) if how == "same" and _is_on_gpu(what)),
+                    None,
+                )
+                if backward:
+                    self._capture_backward(backward, saved, seeds, pool)
+
+    def _capture_backward(self, backward: Run, args: list[Any], seeds: list[Tensor | None], pool: Any) -> None:
+        copied = [position for position, seed in enumerate(seeds, len(args)) if seed is not None]
+        args += seeds
+        self.backward = _Half(backward, args, copied, pool, None)
+        if any(how == "view" and what[0] in self.backward.pinned for how, what in self.backward.results):
+            raise Uncapturable  # a gradient is a saved tensor itself
+
+    @property
+    def is_lent(self) -> bool:
+        """Whether autograd still holds what the last replay saved."""
+        return self.lease is not None and not self.lease.expired()
+
+    def run_forward(self, args: list[Any]) -> list[Any]:
+        results = self.forward.replay(args)
+        if self.token is not None:
+            shared = results[self.token]
+            results[self.token] = lent = _view(_whole(shared), shared.shape, shared.stride(), shared.storage_offset())
+            self.lease = StorageWeakRef(lent.untyped_storage())
+        return results
+
+    def serves(self, args: Sequence[Any]) -> bool:
+        """Whether the backward graph was recorded for these saved tensors and this set of tangents."""
+        if self.backward is None or (self.token is not None and not self.is_lent):
+            return False
+        absent = [tangent is None for tangent in args[len(args) - len(self.absent) :]]
+        return absent == self.absent and not self.backward.moved(args)
+
+
+def _is_on_gpu(result: Any) -> bool:
+    return isinstance(result, Tensor) and result.is_cuda and result.numel() > 0
