@@ -145,9 +145,9 @@ class Joint:
                     emit(value.node)
                 else:
                     mapping[value] = value.twin()
-                    attrs = {"recomputed": True}
+                    marks = {"recomputed": True}
                     nodes.append(
-                        Node(graph.UNPACK_BITS, [arguments[value]], [mapping[value]], attrs, value.node.source)
+                        Node(graph.UNPACK_BITS, [arguments[value]], [mapping[value]], marks, value.node.source)
                     )
 
         def emit(node: Node) -> None:
@@ -175,8 +175,8 @@ class Joint:
 
         saved = [*stored.values(), *targets]
         outputs = [*self.outputs, *saved, *map(expr.symbol, sizes), *scalars]
-        attrs = self.function.attrs | {"saved_tensors": len(saved)}
-        forward = Graph(self.primals, self._forward_with(plan, stored), outputs, attrs)
+        forward = Graph(self.primals, self._forward_with(plan, stored), outputs, dict(self.function.attrs))
+        forward.attrs["saved_tensors"] = len(saved)
         return Module({"forward": forward.copy(), "backward": backward})
 
     def _stored(self, value: Value, packed: bool) -> Value:

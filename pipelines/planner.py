@@ -18,7 +18,6 @@ from fusecut.pipelines.options import Options
 from fusecut.pipelines.pipeline import PASSES, PIPELINE
 from fusecut.pipelines.pricing import Prices
 
-
 # The bytes that a plan saves bound its peak to within the allocator's rounding.
 _SLACK = 0.998
 # How many plans in a row, from the end of the ladder, may fail to lower the smallest budget before the search stops.

@@ -51,7 +51,7 @@ def test_bias_gelu_saves_only_its_inputs(device):
 
 
 def test_softmax_saves_its_result(device):
-    assert saved(check(lambda x: x.softmax(-1), arguments(device, (ROWS, WIDTH)))) == ([], [FULL])
+    assert saved(check(lambda x: (x * 0.5).softmax(-1), arguments(device, (ROWS, WIDTH)))) == ([], [FULL])
 
 
 def test_swiglu_saves_the_two_products_and_not_the_activation(device):
