@@ -50,6 +50,10 @@ def _is_strided(value: Value) -> bool:
     return value.layout is not None and value.layout.opaque is None
 
 
+def _is_its_root(value: Value) -> bool:
+    return value.root is value or (value.offset == 0 and value.layout.at(0) == value.root.layout.at(0))
+
+
 def _tuple(items: Iterable[Any]) -> str:
     texts = list(map(str, items))
     return f"({texts[0]},)" if len(texts) == 1 else f"({', '.join(texts)})"
@@ -72,11 +76,12 @@ class _Writer:
 
     def _strict(self) -> set[Value]:
         """The values that must be laid out as traced. ATen's own ops accept any strides."""
-        outputs = self.function.outputs[: self.function.attrs.get("forward_outputs")]
-        strict = {output for output in outputs if isinstance(output, Value)}
-        for node in self.function.nodes:
-            if node.is_view or isinstance(node.target, str) or "aliases" in node.attrs:
-                strict.update(node.operands)
+        visible = self.function.outputs[: self.function.attrs.get("forward_outputs")]
+        strict = {output.root for output in visible if isinstance(output, Value)}
+        strict.update(output.root for output in self.function.returned() if output.root is not output)
+        for node in self.nodes:
+            is_strict = isinstance(node.target, str) or "aliases" in node.attrs
+            strict.update(operand.root for operand in node.operands if is_strict or not _is_its_root(operand))
         return strict
 
     def source(self, name: str, trusts_arguments: bool) -> str:
@@ -96,6 +101,7 @@ class _Writer:
         self.lines += [f"[{', '.join(map(self.define, given))}] = args", "args.clear()"]
         needed = set(expr.symbols(*(output for output in self.function.outputs if isinstance(output, Expr))))
         needed.update(*(node.symbols for node in self.function.nodes))
+        needed.update(*(arg.layout.symbols for arg in given if not trusted and _is_strided(arg)))
         places = {arg.attrs["size"]: self.names[arg] for arg in given if "size" in arg.attrs}
         for arg in filter(_is_strided, given):
             for method, sizes in (("size", arg.layout.sizes), ("stride", arg.layout.strides)):
@@ -117,10 +123,10 @@ class _Writer:
         for output in self.function.returned():
             last_use.pop(output.root, None)
         dying: dict[Node | None, list[Value]] = {}
-        for value, node in last_use.items():
+        for value, user in last_use.items():
             # The caller holds the arguments of forward anyway.
             if value.layout and (value.node or "saved_tensors" not in self.function.attrs):
-                dying.setdefault(node, []).append(value)
+                dying.setdefault(user, []).append(value)
 
         self.free(dying.get(None, []))
         for node in self.nodes:
@@ -158,9 +164,7 @@ class _Writer:
 
     def text(self, arg: Any) -> str:
         if isinstance(arg, Value):
-            root = arg.root
-            is_root = root is arg or (arg.offset == 0 and arg.layout.at(0) == root.layout.at(0))
-            return self.names[root] if is_root else self.view(arg)
+            return self.names[arg.root] if _is_its_root(arg) else self.view(arg)
         if type(arg) is list:
             return f"[{', '.join(map(self.text, arg))}]"
         return repr(arg) if arg is None or type(arg) in (bool, int, Expr) else self.reference(arg)

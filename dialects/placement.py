@@ -103,7 +103,7 @@ def _take(pool: list[tuple[Axis, Size]], stride: Size, size: Size) -> list[Axis]
                 break
         else:
             return None
-        axis = axis if ratio == 1 else axis.split(ratio)[0]
+        axis = axis if ratio is None or ratio == 1 else axis.split(ratio)[0]
         axis = axis.split(size)[1] if axis.splits_at(size) else axis
         rest = expr.exact_div(size, axis.size)
         if rest is None:
@@ -156,7 +156,8 @@ class _Placer:
         unused = [axis for axis in leaves(axes) if axis not in used]
         for free in (unused, [a for a in unused if not a.reduced], [a for a in unused if a.reduced]):
             if volume(free) == expr.product(shape[dim] for dim in missing):
-                pool, stride = strided(free), 1
+                pool = strided(free)
+                stride: Size = 1
                 for dim in reversed(missing):
                     if (taken := _take(pool, stride, shape[dim])) is not None:
                         dims[dim], stride = taken, stride * shape[dim]

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 from torch.fx import GraphModule
 
 from fusecut.frontend import hazards, record
 from fusecut.frontend.aot import Session
+from fusecut.pipelines.budget import BudgetError
 from fusecut.pipelines.options import Options
 
 
@@ -27,4 +29,11 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Optio
     except hazards.Uncompilable as refusal:
         record.uncompiled(str(refusal))
         return gm.forward
+    except BudgetError as error:
+        return partial(_refuse, error.budget, error.smallest)
     return hazards.guarded_against_overlap(compiled, gm, example_inputs, session.written)
+
+
+def _refuse(budget: int, smallest: int, *args: Any) -> NoReturn:
+    """Dynamo wraps whatever a backend raises, so an error that callers catch waits for the call."""
+    raise BudgetError(budget, smallest)

@@ -144,7 +144,8 @@ class _Tracer(TorchDispatchMode):
                     raise _Declined
             return composed
         example = op(*args, **kwargs)
-        results = self.decomposer.emit(self.builder, op, *pytree.tree_map(self.operand, (args, kwargs)), example)
+        operands, keywords = pytree.tree_map(self.operand, (args, kwargs))
+        results = self.decomposer.emit(self.builder, op, operands, keywords, example)
         self.values.update(zip(map(id, pytree.tree_leaves(example)), pytree.tree_leaves(results)))
         return example
 

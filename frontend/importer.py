@@ -39,7 +39,7 @@ def _source(stack_trace: str | None) -> Source | None:
     """The innermost frame outside PyTorch itself."""
     frames = [Source(file, int(line)) for file, line in re.findall(r'File "(.*)", line (\d+)', stack_trace or "")]
     outside = [frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)]
-    return (outside or frames or [None])[-1]
+    return (outside or frames)[-1] if frames else None
 
 
 def _backward_nodes(gm: fx.GraphModule, forward_outputs: int) -> set[fx.Node]:

@@ -35,13 +35,15 @@ def fuse(function: Graph) -> None:
     def outside(value: Value) -> Value:
         """`value` among the new ops. A view is made when something first needs it."""
         if value not in placed:
-            views = []
-            while (view := (views[-1].args[0] if views else value)) not in placed:
-                views.append(view.node)
-            mapping = {view: view.twin()}
-            body = Graph([mapping[view]], [_layout_only(v).copy(mapping) for v in reversed(views)], [mapping[value]])
-            placed[value] = Value(value.layout.at(value.offset - view.offset))
-            nodes.append(Node(graph.GROUP, [placed[view]], [placed[value]], source=views[0].source, body=body))
+            views: list[Node] = []
+            base = value
+            while base not in placed and base.node:
+                views.append(base.node)
+                base = base.node.args[0]
+            mapping = {base: base.twin()}
+            body = Graph([mapping[base]], [_layout_only(v).copy(mapping) for v in reversed(views)], [mapping[value]])
+            placed[value] = Value(value.layout.at(value.offset - base.offset))
+            nodes.append(Node(graph.GROUP, [placed[base]], [placed[value]], source=views[0].source, body=body))
         return placed[value]
 
     # Writes to inputs go last: every op before them reads the old values.

@@ -237,8 +237,9 @@ class Grouping:
             if node not in self.signatures:
                 continue
             readers = self.readers[node.result]
-            root = root_of.get(readers[0]) if len(readers) == 1 and readers[0] else None
-            if root and self._inlines_freely(node, readers[0], root) and len(trees[root]) < MAX_OPS // 4:
+            reader = readers[0] if len(readers) == 1 else None
+            root = root_of.get(reader) if reader else None
+            if reader and root and self._inlines_freely(node, reader, root) and len(trees[root]) < MAX_OPS // 4:
                 root_of[node] = root
                 trees[root].append(node)
             else:

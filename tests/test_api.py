@@ -49,6 +49,13 @@ def test_bad_arguments():
         torch.compile(gated, backend=backend, mode="max-autotune")(torch.ones(2), torch.ones(2))
 
 
+def test_an_impossible_budget_raises_its_own_error(device):
+    compiled = fusecut.compile(lambda x, w: ((x @ w).sin() @ w).sum(), memory_budget=16)
+    with pytest.raises(fusecut.BudgetError) as raised:
+        compiled(noise(device, 64, 64, grad=True), noise(device, 64, 64, grad=True))
+    assert raised.value.smallest > 16
+
+
 def test_options_do_not_share_compiled_code(device):
     def fn(x):
         return x.sin()

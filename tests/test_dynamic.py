@@ -28,6 +28,10 @@ def test_one_graph_serves_all_sizes(name, device):
     assert len(observed.record.graphs) == 1 and observed.launches
 
 
+def test_backward_that_only_passes_its_tangent_on(device):
+    check(lambda x, y: x + y.sin(), lambda: [noise(device, 6, 9, grad=True), noise(device, 6, 9)], dynamic=True)
+
+
 def test_python_scalars_do_not_go_stale(device):
     def fn(x, scale, shift):
         return (x * scale + shift).sin()
