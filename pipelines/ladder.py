@@ -25,6 +25,8 @@ _CUT_GAP = 0.06
 # A rung lowers the estimated peak by at least this share, and a new cut spreads in steps of about this share of it.
 _LEAST_GAIN = 0.01
 _STEP = 0.04
+# While other ways remain, recomputation must take this share of the bytes that it frees off the peak.
+_WORTHWHILE = 0.5
 
 
 class Rung(NamedTuple):
@@ -73,14 +75,16 @@ class Ladder:
     def __iter__(self) -> Iterator[Rung]:
         current = Rung(self.default, self._held(self.default), self.estimate(self.default))
         yield current
-        for target, boundaries in self._cuts():
+        for target, boundaries, worth in self._cuts():
             base = current.plan
             for end in self._steps(base, target, boundaries, current.estimate):
                 chosen = {node for node in target.recomputed if self.place[node] < end}
                 chosen.update(node for node in base.recomputed if self.place[node] >= end)
                 plan = self.prices.plan(chosen)
-                if (estimate := self.estimate(plan)) < current.estimate * (1 - _LEAST_GAIN):
-                    yield (current := Rung(plan, self._held(plan), estimate))
+                rung = Rung(plan, self._held(plan), self.estimate(plan))
+                needed = max(_LEAST_GAIN * current.estimate, worth * (current.saved - rung.saved))
+                if current.estimate - rung.estimate > needed:
+                    yield (current := rung)
 
     def _steps(self, base: Plan, target: Plan, boundaries: list[int], peak: int) -> list[int]:
         """How far into forward the target reaches at each step. The last segment often gains nothing."""
@@ -88,19 +92,20 @@ class Ladder:
         stride = max(1, len(boundaries) // count)
         return [*boundaries[::-stride][::-1], len(self.width)]
 
-    def _cuts(self) -> Iterator[tuple[Plan, list[int]]]:
+    def _cuts(self) -> Iterator[tuple[Plan, list[int], float]]:
+        """Each cut, its segments, and the share of the bytes that it frees which must come off the peak."""
         finest = self._boundaries(0)
         banned = self._crossing(finest)
         whole = self.prices.smallest(banned)
         for plan in self._between(self.default, whole, banned):
-            yield plan, finest
-        yield whole, finest
+            yield plan, finest, _WORTHWHILE
+        yield whole, finest, 0
 
         previous, best, count = finest, self.estimate(whole), len(finest) + 1
         while (count := count * 2 // 3) >= 1:
             if (boundaries := self._boundaries(self.distance[-1] // count)) != previous:
                 plan, previous = self.prices.smallest(self._crossing(boundaries)), boundaries
-                yield plan, boundaries
+                yield plan, boundaries, 0
                 if (estimate := self.estimate(plan)) > best:
                     return
                 best = estimate
