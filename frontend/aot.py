@@ -74,6 +74,7 @@ class Session:
         outputs = gm.graph.find_nodes(op="output")[0].meta.get("desc") or ()
         replaced = {output.mutated_input for output in outputs if isinstance(output, InputMutationAOTOutput)}
         written = {node.args[0] for node in function.nodes if node.target == graph.WRITE_BACK}
+        placeholders = []
         for arg, node in zip(function.args, gm.graph.find_nodes(op="placeholder")):
             described = node.meta.get("desc")
             if isinstance(described, SyntheticBaseAOTInput | ViewBaseAOTInput):
@@ -81,8 +82,10 @@ class Session:
                 raise hazards.Uncompilable(hazards.OVERLAP)
             if described in replaced or getattr(described, "base", None) in replaced:
                 arg.attrs["overwritten"] = True
-            if isinstance(described, PlainAOTInput) and (arg in written or described in replaced):
-                self.written.add(described.idx)
+            if arg in written or "overwritten" in arg.attrs:
+                placeholders.append(node)
+                self.written.update([described.idx] if isinstance(described, PlainAOTInput) else [])
+        hazards.check_custom_op_views(gm, placeholders)
         hazards.check_strided_reads(self.gm, self.written)
         hazards.check_windows(function)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
+from torch import fx
 from torch.fx import GraphModule
 
 from fusecut.dialects import expr
@@ -30,6 +31,26 @@ def check_windows(function: Graph) -> None:
             tiles = node.arg("size") == node.arg("step") and windows.numel == whole.numel
             if not tiles or whole.opaque is not None or expr.symbols(whole.numel):
                 raise Uncompilable(f"{node.source}: it writes through `unfold` windows that do not tile their tensor")
+
+
+def check_custom_op_views(gm: GraphModule, written: Collection[fx.Node]) -> None:
+    """The view that a custom op writes is described as if its base had always started its storage."""
+    writes_at_an_offset = any(map(_has_offset, written))
+    for node in gm.graph.find_nodes(op="call_function", target=torch.ops.higher_order.auto_functionalized_v2):
+        for name in node.kwargs:
+            if not name.endswith("_base_index") or node.kwargs[name] is None:
+                continue
+            base, prefix = node.kwargs["_all_bases"][node.kwargs[name]], name.removesuffix("base_index")
+            is_slice = f"{prefix}slice_dim" in node.kwargs
+            is_view = is_slice or f"{prefix}storage_offset" in node.kwargs
+            if (is_slice and _has_offset(base)) or (is_view and writes_at_an_offset and base.op != "placeholder"):
+                raise Uncompilable(f"{node.args[0]} writes a view of a tensor that starts inside its storage")
+
+
+def _has_offset(node: fx.Node) -> bool:
+    example = node.meta.get("val")
+    offset = example.storage_offset() if storage_of(example) else 0
+    return not isinstance(offset, int) or offset != 0
 
 
 def check_strided_reads(gm: GraphModule, written: Collection[int]) -> None:

@@ -191,6 +191,18 @@ def test_only_the_overlapping_call_is_uncompiled(device):
         assert bool(observed.launches) == is_compiled != bool(observed.record.reasons)
 
 
+@pytest.mark.parametrize("starts", [(0, 2), (2, 0)])
+def test_custom_op_writes_a_slice_of_an_input_with_an_offset(starts, device):
+    def fn(table, x):
+        sin_cos(x * 2 + 1, table[:3], table[3:])
+
+    compiled = fusecut.compile(fn)
+    with observing() as observed:
+        for start in starts:
+            assert_same_call(compiled, fn, lambda start=start: [noise(device, 9, 8)[start:][:6], noise(device, 3, 8)])
+    assert bool(observed.record.reasons) == (starts[0] != 0)
+
+
 def test_absolute_offset_into_an_input_that_moves(device):
     def fn(x):
         return x.as_strided((4,), (2,), 1).sin() * 2
