@@ -12,7 +12,7 @@ from fusecut.codegen import fallback
 from fusecut.codegen.host_writer import write_function
 from fusecut.codegen.kernel import Kernel
 from fusecut.dialects import facts, graph
-from fusecut.dialects.graph import Graph, Module, Node
+from fusecut.dialects.graph import Graph, Module, Node, Value
 
 _SYNCING = frozenset([torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape])
 
@@ -28,17 +28,25 @@ class Program:
         self.source, self.run = write_function(name, function, objects, kernels, trusts_arguments=name == "forward")
 
     @cached_property
-    def is_pure_device_work(self) -> bool:
-        """Whether every call queues the same work on one GPU and never waits for it, as a CUDA graph requires."""
+    def gpu(self) -> int | None:
+        """The one GPU on which every call queues the same work and never waits, as a CUDA graph requires, if any."""
         devices = set()
         for value in self.graph.values():
             if value.layout and (value.layout.opaque is not None or value.layout.symbols):
-                return False
-            if value.layout and not (value.node and value.node.target in facts.ATTENTIONS):
-                devices.add(value.layout.device)
-        is_on_one_gpu = len(devices) == 1 and devices.pop().startswith("cuda")
-        takes_numbers = any(not arg.layout for arg in self.graph.args)
-        return is_on_one_gpu and not takes_numbers and not any(map(_may_wait, self.graph.nodes))
+                return None
+            # Attention's seeds are on the CPU, except during capture.
+            if value.layout and (value.layout.is_cuda or not _may_be_a_seed(value, self.graph)):
+                devices.add(torch.device(value.layout.device))
+        takes_numbers = any(not arg.layout and arg.attrs.get("role") != "tangent" for arg in self.graph.args)
+        if len(devices) != 1 or takes_numbers or any(map(_may_wait, self.graph.nodes)):
+            return None
+        device = devices.pop()
+        return device.index or 0 if device.type == "cuda" else None
+
+
+def _may_be_a_seed(value: Value, function: Graph) -> bool:
+    touching = [value.node] if value.node else [node for node in function.nodes if value in node.operands]
+    return bool(touching) and all(node.target in facts.ATTENTIONS for node in touching)
 
 
 def _may_wait(node: Node) -> bool:

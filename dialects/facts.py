@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from fusecut.dialects import graph, indexing
+from fusecut.dialects import draws, graph, indexing
 from fusecut.dialects.graph import VIEWS, Node, Value, leaves, overload_named, overloads
 from fusecut.dialects.pointwise import FORMULAS
 from fusecut.dialects.terms import HALVES
@@ -135,7 +135,7 @@ def _table() -> dict[Any, Fact]:
     add("new_empty.default new_empty_strided.default", Kind.ALLOCATION)
     add("max_pool2d_with_indices.default avg_pool2d.default _adaptive_avg_pool2d.default cumsum.default", Kind.LIBRARY)
 
-    table[graph.DRAW] = Fact(Kind.GATHER, indexing.draw)
+    table[graph.DRAW] = Fact(Kind.GATHER, draws.draw)
     table[graph.UNPACK_BITS] = Fact(Kind.GATHER, indexing.unpack_bits)
     table[graph.PACK_BITS] = Fact(Kind.GATHER)  # a way of storing: it has no elements to read
     table |= dict.fromkeys([graph.CONSTANT, graph.COUNTER], Fact(Kind.HOST))

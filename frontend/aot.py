@@ -5,27 +5,24 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._functorch._aot_autograd.descriptors import (
     InputMutationAOTOutput,
     PlainAOTInput,
     SyntheticBaseAOTInput,
+    TangentAOTInput,
     ViewBaseAOTInput,
 )
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 
-from fusecut.codegen.host import build_programs
 from fusecut.dialects import graph
-from fusecut.dialects.context import compiling
-from fusecut.dialects.graph import Graph, Module
-from fusecut.frontend import hazards, record, thin
+from fusecut.dialects.graph import Graph
+from fusecut.frontend import hazards, thin
 from fusecut.frontend.examples import Examples
+from fusecut.frontend.executable import Executable, omitting_tangents
 from fusecut.frontend.importer import import_graph
-from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.options import Options
-from fusecut.pipelines.pipeline import PIPELINE, run_passes, to_mlir
 
 
 class Session:
@@ -35,21 +32,28 @@ class Session:
         self.gm, self.example_inputs, self.options = gm, example_inputs, options
         # The positions of the inputs that the graph may write.
         self.written: set[int] = set()
+        # Regions are partitioned before the graph that calls them.
+        self.outermost: Executable | None = None
 
     def compile(self) -> Callable[..., Any]:
-        return aot_autograd(
+        compiled = aot_autograd(
             fw_compiler=thin.unwrap,
             bw_compiler=thin.unwrap,
             inference_compiler=self.inference,
             partition_fn=self.partition,
             keep_inference_input_mutations=True,
         )(self.gm, self.example_inputs)
+        if not self.outermost:
+            return compiled
+        self.outermost.replay_where_it_pays()
+        return omitting_tangents(compiled) if self.outermost.omits_tangents else compiled
 
     def inference(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         examples = _examples_of(gm)
         function = import_graph(gm, examples, self.options)
         self.note_writes(gm, function)
-        return thin.boxed(self.lower("forward", function, examples).programs["forward"])
+        self.outermost = executable = Executable("forward", function, examples.objects, self.options, plain=False)
+        return thin.boxed(lambda args: executable.forward(args))
 
     def partition(
         self,
@@ -67,7 +71,10 @@ class Session:
         for position in static_lifetime_input_indices or ():
             if position < len(inputs) and inputs[position].layout:
                 inputs[position].attrs["role"] = "parameter"
-        return thin.halves(gm, self.lower("joint", function, examples), examples)
+        tangents = filter(thin.is_tangent, gm.graph.find_nodes(op="placeholder"))
+        plain = all(isinstance(node.meta.get("desc"), TangentAOTInput) for node in tangents)
+        self.outermost = Executable("joint", function, examples.objects, self.options, plain)
+        return thin.halves(gm, self.outermost, examples)
 
     def note_writes(self, gm: GraphModule, function: Graph) -> None:
         """Finds the inputs that the graph writes, or returns new values for, and refuses what cannot be compiled."""
@@ -88,16 +95,6 @@ class Session:
         hazards.check_custom_op_views(gm, placeholders)
         hazards.check_strided_reads(self.gm, self.written)
         hazards.check_windows(function)
-
-    def lower(self, name: str, function: Graph, examples: Examples) -> record.Compiled:
-        dump = Dump.from_environment()
-        with compiling(), torch._subclasses.fake_tensor.unset_fake_temporarily():
-            module = run_passes(to_mlir(Module({name: function})), PIPELINE, self.options, dump)
-            compiled = record.Compiled(module, build_programs(module, examples.objects))
-        for half, program in compiled.programs.items():
-            dump.text(f"{half}.py", program.source)
-        record.compiled(compiled)
-        return compiled
 
 
 def _examples_of(gm: GraphModule) -> Examples:

@@ -10,6 +10,8 @@ from torch.fx import GraphModule
 
 from fusecut.frontend import hazards, record
 from fusecut.frontend.aot import Session
+from fusecut.frontend.attention import compile_with_attention
+from fusecut.frontend.loss import chunk_losses
 from fusecut.pipelines.budget import BudgetError
 from fusecut.pipelines.options import Options
 
@@ -19,7 +21,9 @@ def backend(
 ) -> Callable[..., Any]:
     if mode not in (None, "default"):
         raise ValueError(f"fusecut has no mode {mode!r}: pass its settings as `options`")
-    return compile_graph(gm, example_inputs, Options.of(**(options or {})))
+    chosen = Options.of(**(options or {}))
+    rest = partial(compile_graph, options=chosen)
+    return compile_with_attention(chunk_losses(gm), example_inputs, rest, eager_random=chosen.eager_random)
 
 
 def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:

@@ -10,9 +10,9 @@ import torch
 from torch import fx
 from torch._guards import TracingContext
 
-from fusecut.codegen.host import Program
 from fusecut.frontend.examples import Examples
-from fusecut.frontend.record import Compiled
+from fusecut.frontend.executable import Executable
+from fusecut.runtime.capture import Run
 
 
 def is_tangent(node: fx.Node) -> bool:
@@ -23,8 +23,8 @@ def outputs_of(gm: fx.GraphModule) -> list[Any]:
     return torch.utils._pytree.tree_leaves(gm.graph.find_nodes(op="output")[0].args)
 
 
-def halves(joint: fx.GraphModule, compiled: Compiled, examples: Examples) -> tuple[fx.GraphModule, fx.GraphModule]:
-    forward = compiled.module.functions["forward"]
+def halves(joint: fx.GraphModule, executable: Executable, examples: Examples) -> tuple[fx.GraphModule, fx.GraphModule]:
+    forward = executable.compiled.module.functions["forward"]
     count, tensors = forward.attrs["forward_outputs"], forward.attrs["saved_tensors"]
     placeholders = joint.graph.find_nodes(op="placeholder")
     primals = [(node.name, node.meta) for node in placeholders if not is_tangent(node)]
@@ -35,8 +35,10 @@ def halves(joint: fx.GraphModule, compiled: Compiled, examples: Examples) -> tup
     ]
     saved = [(f"saved_{number}", {"val": examples.like(value)}) for number, value in enumerate(forward.outputs[count:])]
     return (
-        _one_call(compiled.programs["forward"], primals, [*results[:count], *saved]),
-        _one_call(compiled.programs["backward"], [*saved[tensors:], *saved[:tensors], *tangents], results[count:]),
+        _one_call(lambda args: executable.forward(args), primals, [*results[:count], *saved]),
+        _one_call(
+            lambda args: executable.backward(args), [*saved[tensors:], *saved[:tensors], *tangents], results[count:]
+        ),
     )
 
 
@@ -44,12 +46,12 @@ def _only_value(meta: dict[str, Any]) -> dict[str, Any]:
     return {name: meta[name] for name in ("val", "tensor_meta") if name in meta}
 
 
-def _one_call(program: Program, inputs: Sequence[tuple[str, dict]], outputs: Sequence[Any]) -> fx.GraphModule:
+def _one_call(program: Run, inputs: Sequence[tuple[str, dict]], outputs: Sequence[Any]) -> fx.GraphModule:
     """Each input and output is a name and its metadata. An output may be a constant instead."""
 
     @torch.compiler.disable
     def fusecut_program(*args: Any) -> Any:
-        return program.run(list(args))
+        return program(list(args))
 
     fusecut_program.program = program
     graph = fx.Graph()
@@ -71,10 +73,10 @@ def _one_call(program: Program, inputs: Sequence[tuple[str, dict]], outputs: Seq
     return fx.GraphModule(torch.nn.Module(), graph)
 
 
-def boxed(program: Program) -> Callable[[list[Any]], Any]:
+def boxed(program: Run) -> Run:
     """The program in AOTAutograd's calling convention, in which it takes over the list of its arguments."""
-    program.run._boxed_call = True  # type: ignore[attr-defined]
-    return program.run
+    program._boxed_call = True  # type: ignore[attr-defined]
+    return program
 
 
 def unwrap(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

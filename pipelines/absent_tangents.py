@@ -56,7 +56,7 @@ def without_tangents(backward: Graph, absent: Collection[int]) -> Graph:
     function = backward.copy()
     tangents = [arg for arg in function.args if arg.attrs.get("role") == "tangent"]
     missing = [tangents[number] for number in sorted(absent)]
-    if not all(map(_can_fill, missing)):
+    if not all(map(can_fill, missing)):
         raise ValueError("only a dense tensor can be an absent tangent")
     mapping = {tangent: tangent.twin() for tangent in missing}
     nodes = [_zeros(value, None) for value in mapping.values()]
@@ -77,7 +77,7 @@ def without_tangents(backward: Graph, absent: Collection[int]) -> Graph:
                 constant.update(node.results)
             else:
                 undefined.update(node.results)
-                if not node.is_view and all(_can_fill(result) for result in node.results):
+                if not node.is_view and all(can_fill(result) for result in node.results):
                     nodes += [_zeros(result, node.source) for result in node.results]
                     continue
         elif node.target == aten.add.Tensor and node.arg("alpha") == 1:
@@ -107,7 +107,7 @@ def _rules(node: Node) -> tuple[tuple[int, ...], ...]:
     return _ZERO_WHEN.get(node.overload, ())
 
 
-def _can_fill(value: Value) -> bool:
+def can_fill(value: Value) -> bool:
     return bool(value.layout) and value.layout.opaque is None and value.layout.is_dense
 
 

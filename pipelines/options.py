@@ -37,6 +37,8 @@ class Options:
     memory_budget: int | None = None
     # Draw exactly the numbers that eager would.
     eager_random: bool = False
+    # Replay a graph as a CUDA graph where the host would otherwise keep the GPU waiting.
+    cuda_graphs: bool = True
     # Compile an op that has nothing to fuse with, even where PyTorch's own kernel is as fast.
     fuse_single_ops: bool = False
 

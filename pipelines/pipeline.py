@@ -18,6 +18,10 @@ from fusecut.pipelines.options import Options
 PIPELINE = (
     "thread-rng",  # before anything is merged or copied: two draws must never look equal
     "simplify",
+    "select-early",
+    "merge-products",
+    "align-products",  # after merging, which changes the sizes to align
+    "widen-products",
     "min-cut",
     "simplify",
     "lift-rng",
@@ -27,6 +31,7 @@ PIPELINE = (
     "lower-functionalization",
     "reinplace",  # last: its proofs hold for one grouping and one order
 )
+AFTER_THE_CUT = PIPELINE[PIPELINE.index("min-cut") + 1 :]
 # Command-line name -> the module whose `run(module, options)` is the pass.
 PASSES = {name: f"fusecut.pipelines.{name.replace('-', '_')}" for name in PIPELINE}
 
@@ -38,10 +43,16 @@ def to_mlir(module: Module) -> ir.Module:
     return mlir_module
 
 
-def run_passes(mlir_module: ir.Module, names: Sequence[str], options: Options, dump: Dump | None = None) -> Module:
+def run_passes(
+    mlir_module: ir.Module,
+    names: Sequence[str],
+    options: Options,
+    dump: Dump | None = None,
+    after_cut: Callable[[Module], None] | None = None,
+) -> Module:
     """Runs the passes on `mlir_module`, verifying it after each, and returns the typed view of the result.
 
-    Call it inside `compiling()`.
+    Call it inside `compiling()`. `after_cut` may edit the two halves that min-cut makes.
     """
     dump = dump or Dump.from_environment()
     root = mlir_module.operation
@@ -57,6 +68,8 @@ def run_passes(mlir_module: ir.Module, names: Sequence[str], options: Options, d
         def run(op: ir.Operation, running: Any) -> None:
             try:
                 transform(module, options)
+                if after_cut and name == "min-cut":
+                    after_cut(module)
                 write(module, op.operation)
                 dump.ir(name, op.operation)
             except BaseException as error:  # an exception must not unwind through the pass manager's C++

@@ -18,7 +18,7 @@ from fusecut.pipelines.budget import BudgetError
 from fusecut.pipelines.joint import Plan
 from fusecut.pipelines.ladder import Ladder, Rung
 from fusecut.pipelines.options import Options
-from fusecut.pipelines.pipeline import PASSES, PIPELINE
+from fusecut.pipelines.pipeline import AFTER_THE_CUT, PASSES
 from fusecut.pipelines.pricing import Prices
 
 # The bytes that a plan saves bound its peak to within the allocator's rounding.
@@ -75,6 +75,6 @@ def check_within(budget: int, module: Module, options: Options) -> None:
 
 def finished_peak(module: Module, options: Options) -> int:
     """Runs the passes that follow min-cut on `module`, and predicts its peak."""
-    for name in PIPELINE[PIPELINE.index("min-cut") + 1 :]:
+    for name in AFTER_THE_CUT:
         importlib.import_module(PASSES[name]).run(module, options)
     return memory.footprint(module).peak

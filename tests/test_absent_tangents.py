@@ -5,14 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import fusecut
-from fusecut.codegen.host import build_programs
-from fusecut.dialects.context import compiling
-from fusecut.dialects.graph import Module
-from fusecut.pipelines import min_cut
-from fusecut.pipelines.absent_tangents import without_tangents
-from fusecut.pipelines.options import Options
-from fusecut.pipelines.pipeline import PIPELINE, run_passes, to_mlir
-from tests.support import noise
+from tests.support import noise, observing
 
 
 def two_heads(x, shared, first, second):
@@ -20,30 +13,31 @@ def two_heads(x, shared, first, second):
     return (hidden @ first).softmax(-1), F.gelu(hidden[:, :8] @ second[:8]).relu()
 
 
-@pytest.mark.parametrize("absent", [{0}, {1}, {0, 1}])
-def test_gradients_are_eagers_and_unreached_ones_are_none(device, absent, monkeypatch):
-    cut, halves = min_cut.run, {}
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_each_set_of_tangents_gets_a_backward_that_does_no_other_work(device, dynamic):
+    compiled = fusecut.compile(two_heads, fullgraph=True, dynamic=dynamic)
+    args = [noise(device, rows, 16, grad=True) for rows in (5, 16, 16, 16)]
+    with observing() as observed:
+        for used in ([0], [1], [0, 1], [0]):
+            tangents = [noise(device, 5, 16) for _ in used]
+            actual, expected = (
+                torch.autograd.grad([results[number] for number in used], args, tangents, allow_unused=True)
+                for results in (compiled(*args), two_heads(*args))
+            )
+            torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-4)
+            if used == [1]:
+                assert observed.ops("backward")["aten.mm.default"] == 4
+    assert len(observed.record.graphs) == 1
 
-    def spy(module, options):
-        cut(module, options)
-        halves.update({name: function.copy() for name, function in module.functions.items()})
 
-    monkeypatch.setattr(min_cut, "run", spy)
-    args = [noise(device, 16, 16, grad=True) for _ in range(4)]
-    fusecut.compile(two_heads, fullgraph=True)(*args)
-    halves["backward"] = without_tangents(halves["backward"], absent)
-    with compiling():
-        module = run_passes(to_mlir(Module(halves)), PIPELINE[PIPELINE.index("min-cut") + 1 :], Options())
-        programs = build_programs(module, [])
+def test_a_loss_is_expected_to_be_the_only_result_with_a_gradient(device):
+    def fn(x, weight):
+        logits = x @ weight
+        return logits.square().mean(), logits
 
-    tangents = [None if number in absent else noise(device, 16, 16) for number in range(2)]
-    with torch.no_grad():
-        saved = programs["forward"].run(list(args))[2:]
-        actual = programs["backward"].run([*saved, *tangents])
-    present = [(result, tangent) for result, tangent in zip(two_heads(*args), tangents) if tangent is not None]
-    expected = [None] * 4
-    for result, tangent in present:
-        expected = torch.autograd.grad(result, args, tangent, allow_unused=True)
-    torch.testing.assert_close(list(actual), list(expected), rtol=1e-3, atol=1e-4)
-    products = sum(node.name == "aten.mm.default" for node in module.functions["backward"].nodes)
-    assert products == 4 * len(present)
+    args = noise(device, 8, 16, grad=True), noise(device, 16, 4, grad=True)
+    with observing() as observed:
+        loss, logits = fusecut.compile(fn)(*args)
+    assert observed.record.graphs[0].programs["backward"].graph.args[-1].layout is None
+    expected = torch.autograd.grad(sum(result.sum() for result in fn(*args)), args)
+    torch.testing.assert_close(torch.autograd.grad(loss + logits.sum(), args), expected)

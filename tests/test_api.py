@@ -121,7 +121,7 @@ def test_backward_frees_its_arguments_as_it_goes(device):
     backward.run(args)
     assert not args and all(ref() is None for ref in references)
     assert backward.source.index("del ") < backward.source.index("aten_mm")
-    assert backward.is_pure_device_work == (device == "cuda")
+    assert (backward.gpu is not None) == (device == "cuda")
 
 
 def test_module_buffers_and_graph_breaks(device):

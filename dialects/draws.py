@@ -1,0 +1,44 @@
+"""Random numbers as a pure function of a state, a counter and a position."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+import torch
+
+from fusecut.dialects import expr, terms
+from fusecut.dialects.graph import Node
+from fusecut.dialects.indexing import Index
+from fusecut.dialects.terms import Term, apply
+
+if TYPE_CHECKING:
+    from fusecut.dialects.elements import Elements
+
+
+def draw(at: Elements, node: Node, index: Index) -> Term:
+    """Element i of a draw depends on the state, the draw's counter and i alone."""
+    state, counter, *bounds = node.args
+    layout, distribution = node.result.layout, node.attrs["distribution"]
+    position = expr.dot(index, layout.strides)
+    key = (at.load(state, [0]), at.load(state, [1]) + at.broadcast(counter, (), torch.int64))
+
+    def word(stream: int) -> Term:
+        return at.philox(key, position, stream)
+
+    def wide(stream: int) -> Term:
+        return apply("shl", word(stream).to(torch.int64), 32) | (word(stream + 1).to(torch.int64) & 0xFFFFFFFF)
+
+    def uniform(dtype: torch.dtype, stream: int) -> Term:
+        """As many random bits as the dtype holds, so that the result never rounds up to 1."""
+        bits = 1 - round(math.log2(torch.finfo(dtype).eps))
+        source = wide(2 * stream) if bits > 32 else word(stream)
+        return (source & (1 << bits) - 1).to(terms.math_type(dtype)) * 2.0**-bits
+
+    if distribution == "uniform":
+        return uniform(layout.dtype, 0)
+    if distribution == "normal":  # Box-Muller
+        dtype = terms.math_type(layout.dtype)
+        return apply("sqrt", apply("log", 1 - uniform(dtype, 0)) * -2) * apply("cos", uniform(dtype, 1) * math.tau)
+    low, high = (at.broadcast(bound, (), torch.int64) for bound in bounds)
+    return low + apply("rem", wide(0) & (1 << 63) - 1, high - low)
