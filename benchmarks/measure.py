@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 Call = Callable[[], object]
 
 # CUDA graphs warm up on one call, record on the next and replay from the third.
-WARM_UP_CALLS = 3
+WARM_UP_CALLS = 5
 
 
 class KernelTime(NamedTuple):

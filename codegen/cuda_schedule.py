@@ -9,7 +9,7 @@ from fusecut.codegen import cuda_shapes
 from fusecut.codegen.assumptions import Assumptions
 from fusecut.codegen.builder import Val
 from fusecut.codegen.cuda_shapes import THREADS, Teams
-from fusecut.codegen.cuda_target import CudaTarget
+from fusecut.codegen.cuda_target import WARP, CudaTarget
 from fusecut.codegen.emitter import Emitter, Step
 from fusecut.codegen.indices import Point
 from fusecut.codegen.rows import Pass, Row, Visit
@@ -180,21 +180,38 @@ class _Reduction:
             workgroup * self.teams.teams + team, member, self.steps(member) if self.teams.in_registers else []
         )
 
+    def turn(self, point: Point) -> Size:
+        """Where to start on a misaligned row, wrapping at its end, so that a warp stores whole sectors."""
+        body = self.body
+        stores = [store.term for store in body.stores if store.level is Level.ALL and not store.address.names]
+        if not (stores and self.along_rows and self.teams.lanes == 1 and len(body.reduced) == 1):
+            return 0
+        (axis,), store = body.reduced, max(stores, key=body.traffic)
+        if body.step(store, axis) != 1 or not expr.at_most(WARP, body.columns):
+            return 0
+        start = self.indices.value(self.emitter.offset(store, {**point, axis: 0}))
+        return self.indices.named(self.builder.arith("andi", self.builder.arith("subi", 0, start), WARP - 1), WARP)
+
     def walk(
         self, point: Point, member: Size, valid: Val | None, each: Pass, state: list[Val], visit: Visit
     ) -> list[Val]:
         indices, teams = self.indices, self.teams
         first = member + (point[SHARE] * teams.members if SHARE in self.body.kept else 0)
-        stride = teams.members * teams.shares
+        stride, turn = teams.members * teams.shares, self.turn(point)
 
         def trip(box: Box, count: int, unit: Size, state: list[Val]) -> list[Val]:
-            points = (dict(point) | box.at(indices, unit + number * stride) for number in range(count))
+            units = [unit + turn + number * stride for number in range(count)]
+            if count == 1 and turn != 0:
+                units = [expr.mod(units[0], box.units, indices.ranges)]
+            points = (dict(point) | box.at(indices, each) for each in units)
             steps = [Step(at, box.lanes * self.box.lanes) for at in points]
             self.emitter.prefetch([*each.reductions, *(store.term for store in each.stores)], steps)
             return visit(steps, state)
 
         for box in self.along:
-            unrolled = expr.floordiv(box.units, stride * teams.unroll) * stride * teams.unroll
+            unrolled = (
+                expr.floordiv(box.units - (0 if turn == 0 else WARP), stride * teams.unroll) * stride * teams.unroll
+            )
             for start, stop, count in ((0, unrolled, teams.unroll), (unrolled, box.units, 1)):
                 if start != stop:
                     end = indices.named(self.builder.select(valid, indices.value(stop), 0), stop + 1) if valid else stop

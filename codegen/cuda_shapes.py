@@ -20,19 +20,22 @@ MAX_LANES = 8
 # Vectors are used if this share of the contiguous traffic is aligned for them. The rest moves element by element.
 MIN_ALIGNED_SHARE = 0.8
 # Elements of a row that one thread keeps in registers, summed over the tensors that it holds.
-REGISTER_ELEMENTS = 48
+REGISTER_ELEMENTS = 16
+MAX_REGISTER_ELEMENTS = 96  # for a row too long for that, if it saves reading the row again
 MAX_REGISTER_STEPS = 8
 ROW_TEAMS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
 ROW_THREADS = 128  # at least, in a workgroup
-LOOPED_TEAM = 512
-BYTES_IN_FLIGHT = 64  # for each thread of a loop
+LOOPED_TEAMS = (1024, 512, 256)
+BYTES_IN_FLIGHT = 64  # for each thread of a loop,
+MAX_UNROLLED_TERMS = 1000  # unless its trip would evaluate more elements of terms than this
 # A reduction is split only above this size, and only so far that each thread keeps this many steps.
 MIN_SPLIT_BYTES = 1 << 20
 MIN_SPLIT_STEPS = 8
 SPLIT_THREADS = RESIDENT_THREADS // 2
-# A kernel that also reduces across rows keeps these many threads looping, as each workgroup leaves a row of sums.
-CROSSING_THREADS = MULTIPROCESSORS * 768
-CROSSING_WORKGROUP = 384
+# A kernel that also reduces across rows loops in only as many workgroups as fit at once, since each leaves a row of
+# sums. These are the threads of one, and of a multiprocessor, for few and for many running sums in each thread.
+LIGHT_CROSSING, HEAVY_CROSSING = (384, 768), (192, 576)
+MAX_CROSSING_TEAM = 256
 
 
 @dataclass(frozen=True)
@@ -89,10 +92,14 @@ def lanes_along(body: Body, axis: str | None) -> int:
 
 def teams_for(body: Body, assumptions: Assumptions, may_split: bool) -> Teams:
     lanes = lanes_along(body, body.vector_axis)
+    along_rows = body.vector_axis in body.reduced
+    if not along_rows and not body.packed_axis and lanes * len(body.reductions) > REGISTER_ELEMENTS:
+        lanes = min(lanes, 4)
     loads = [access for access in _large(body) if access.op == "load"]
     step_bytes = lanes * max(1, sum(load.dtype.itemsize for load in loads))
     unroll = min(16, power_of_two(BYTES_IN_FLIGHT // step_bytes))
-    along_rows = body.vector_axis in body.reduced
+    while unroll > 1 and unroll * lanes * len(body.terms) > MAX_UNROLLED_TERMS:
+        unroll //= 2
     # Rows and columns are counted in units of one step.
     rows = assumptions.most(expr.ceildiv(body.rows, 1 if along_rows else lanes), RESIDENT_THREADS // WARP, floor=64)
     columns = assumptions.most(expr.ceildiv(body.columns, lanes if along_rows else 1), 1 << 24, floor=16)
@@ -106,7 +113,9 @@ def teams_for(body: Body, assumptions: Assumptions, may_split: bool) -> Teams:
         wide = may_split or rows >= WARP * MULTIPROCESSORS
         teams = min(WARP if wide else 4, power_of_two(rows))
         members = min(THREADS // teams, power_of_two(columns // (MIN_SPLIT_STEPS if rows > 4096 else 1)))
-        in_registers = columns * lanes * max(len(loads), 1) <= members * REGISTER_ELEMENTS and columns <= 4 * members
+        in_registers = (
+            columns * lanes * max(len(loads), 1) <= members * 3 * REGISTER_ELEMENTS and columns <= 4 * members
+        )
         return Teams(lanes, members, THREADS // members, in_registers, unroll, 1 if in_registers else shares(members))
 
     held = max(len(loads), 1) + sum(term.data.across_rows for term in body.reductions)
@@ -114,13 +123,18 @@ def teams_for(body: Body, assumptions: Assumptions, may_split: bool) -> Teams:
     if rows < 4 * MULTIPROCESSORS:  # too few rows to fill the device with small teams
         steps = 1
     fitting = [size for size in ROW_TEAMS if size * steps >= columns and size >= min(columns, 8)]
-    roomy = columns * lanes * held <= ROW_TEAMS[-1] * 2 * REGISTER_ELEMENTS and columns <= ROW_TEAMS[-1] * 16
+    roomy = columns * lanes * held <= ROW_TEAMS[-1] * MAX_REGISTER_ELEMENTS and columns <= ROW_TEAMS[-1] * 16
     if fitting or body.crosses_rows or (roomy and body.needs_whole_rows):
         members = min(fitting[:2] or ROW_TEAMS[-1:], key=lambda size: -(-columns // size) * size)
         if not body.crosses_rows:
             return Teams(lanes, members, max(1, ROW_THREADS // members), True)
-        teams = max(1, CROSSING_WORKGROUP // members)
-        groups = -(-assumptions.most(body.rows, CROSSING_THREADS, floor=1024) // teams)
-        return Teams(lanes, members, teams, True, 1, min(groups, CROSSING_THREADS // (members * teams)))
-    members = LOOPED_TEAM if columns >= LOOPED_TEAM * unroll * 2 else THREADS
+        if members > MAX_CROSSING_TEAM and columns <= 2 * MAX_CROSSING_TEAM:
+            members = MAX_CROSSING_TEAM
+        sums = -(-columns // members) * lanes * sum(term.data.across_rows for term in body.reductions)
+        threads, resident = LIGHT_CROSSING if sums <= MAX_LANES else HEAVY_CROSSING
+        teams = max(1, threads // members)
+        workgroups = MULTIPROCESSORS * max(1, resident // (members * teams))
+        groups = -(-assumptions.most(body.rows, workgroups * teams, floor=1024) // teams)
+        return Teams(lanes, members, teams, True, 1, groups)
+    members = next((size for size in LOOPED_TEAMS[lanes > 1 :] if columns >= size * unroll * 2), THREADS)
     return Teams(lanes, members, 1, False, unroll, shares(members))

@@ -1,7 +1,8 @@
-"""Joins small independent kernels into one launch: the casts of many weights, or an optimizer's step for each."""
+"""Joins small independent kernels into one launch: the casts of many weights, or an update of each."""
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Any
 
 from fusecut.dialects import facts, graph
@@ -15,24 +16,32 @@ MAX_OPERANDS = 200
 MAX_BYTES_HELD = 32 << 20
 
 
+def _levels(grouping: Grouping, groups: Iterable[Group], edges: dict[Group, set[Group]]) -> dict[Group, int]:
+    """The kernels that only kernels separate from one end of the function, by their distance from it."""
+    levels: dict[Group, int] = {}
+    for group in groups:
+        others = [other for other in edges[group] if not all(op.target == graph.WRITE_BACK for op in other.members)]
+        if grouping.is_kernel(group) and all(other in levels for other in others):
+            levels[group] = 1 + max((levels[other] for other in others), default=0)
+    return levels
+
+
 def bundle(grouping: Grouping) -> None:
     open_bundles: dict[Any, tuple[Group, int, int]] = {}
-    depths: dict[Group, int] = {}
-    candidates = []
-    for group in grouping.dag.order():
-        # Kernels at the same distance from the function's arguments cannot depend on each other.
-        if grouping.is_kernel(group) and all(earlier in depths for earlier in grouping.dag.before[group]):
-            depths[group] = 1 + max((depths[earlier] for earlier in grouping.dag.before[group]), default=0)
-            candidates.append(group)
-
-    for group in candidates:
+    dag, order = grouping.dag, grouping.dag.order()
+    # Kernels at the same distance from the arguments, or from the results, cannot depend on each other.
+    depths, heights = _levels(grouping, order, dag.before), _levels(grouping, reversed(order), dag.after)
+    for group in order:
+        if group not in depths and group not in heights:
+            continue
         ops = grouping.ops(group.members)
         if any(needs_a_loop(op) or (op.target == graph.UPDATE and not _is_plain_copy(op)) for op in ops):
             continue
-        outputs = grouping.outputs(group.members)
-        operands = len(grouping.inputs(group.members)) + 2 * len(outputs)
-        held = sum(value.nbytes for value in outputs if value.node and value.node.target != graph.UPDATE)
-        key = depths[group], ops[-1].result.layout.device, tuple(op.target for op in ops)
+        inputs, outputs = grouping.inputs(group.members), grouping.outputs(group.members)
+        operands = len(inputs) + 2 * len(outputs)
+        early = [value for value in outputs if value.node and value.node.target != graph.UPDATE]
+        held = sum(value.nbytes for value in (early if group in depths else inputs) if value.node)
+        key = depths.get(group) or -heights[group], ops[-1].result.layout.device, tuple(op.target for op in ops)
         if key in open_bundles:
             bundled, total_operands, total_held = open_bundles[key]
             parts = (bundled.parts or [bundled.members]) + [group.members]

@@ -13,7 +13,7 @@ import torch
 from fusecut.dialects import cost, expr, facts, graph, lowering
 from fusecut.dialects.elements import Unfusable, loop_shape, needs_a_loop
 from fusecut.dialects.facts import Kind
-from fusecut.dialects.graph import Graph, Node, Value, remap
+from fusecut.dialects.graph import Graph, Node, Value, overloads, remap
 from fusecut.pipelines.contraction import Dag
 
 aten = torch.ops.aten
@@ -23,6 +23,9 @@ MAX_OPS = 128
 MAX_OPERANDS = 48
 # Values made from nothing but this many ops (fills, ranges, masks of positions) are computed wherever they are read.
 MAX_GENERATED_OPS = 10
+# So are values that take at most this many cheap ops to make from fewer bytes, such as a centred half tensor.
+MAX_WIDENED_OPS = 6
+_CHEAP = frozenset(overloads("_to_copy.default add.Tensor sub.Tensor mul.Tensor neg.default"))
 # A merge across more library calls than this delays work that long, and is made only if that frees memory.
 MAX_CALLS_SPANNED = 6
 # How many of a tensor's next readers are tried as partners for each reader.
@@ -40,11 +43,6 @@ class Group:
     seconds: float | None = None
     # Separate parts of one launch, as sets of members; empty for a single loop nest.
     parts: list[set[Node]] = field(default_factory=list)
-
-
-def is_cheap_copy(node: Node) -> bool:
-    """A conversion that widens: reading its operand again costs less than storing its result."""
-    return node.target == aten._to_copy.default and node.args[0].nbytes < node.result.nbytes
 
 
 class Grouping:
@@ -81,6 +79,7 @@ class Grouping:
 
     def _classify(self, function: Graph) -> None:
         generated: dict[Value, int] = {}
+        widened: dict[Value, tuple[int, set[Value]]] = {}
         for node in function.nodes:
             if node.is_view:
                 continue
@@ -93,8 +92,13 @@ class Grouping:
                     del self.signatures[node]
             if reason:
                 self.refusals[node] = reason
-            elif is_cheap_copy(node):
-                self.copied.add(node)
+            elif node.target in _CHEAP:
+                # Reading narrow operands again costs less than storing a wide result and reading that.
+                cones = [widened.get(value.root, (0, {value.root})) for value in self.reads[node]]
+                ops, sources = 1 + sum(ops for ops, _ in cones), set[Value]().union(*(found for _, found in cones))
+                if ops <= MAX_WIDENED_OPS and sum(value.nbytes for value in sources) <= node.result.nbytes * 3 // 4:
+                    widened[node.result] = ops, sources
+                    self.copied.add(node)
             if not reason and facts.kind_of(node) in (Kind.POINTWISE, Kind.GATHER):
                 size = 1 + sum(generated.get(value.root, MAX_GENERATED_OPS) for value in self.reads[node])
                 if size <= MAX_GENERATED_OPS and node.target != graph.PACK_BITS:

@@ -19,6 +19,7 @@ PIPELINE = (
     "thread-rng",  # before anything is merged or copied: two draws must never look equal
     "simplify",
     "select-early",
+    "channels-last",
     "merge-products",
     "align-products",  # after merging, which changes the sizes to align
     "widen-products",

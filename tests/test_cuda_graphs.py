@@ -1,0 +1,137 @@
+"""A replayed graph must be indistinguishable from running the program."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import fusecut
+from fusecut.runtime import cuda_graphs
+from tests.support import noise
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+STEPS = 8
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Makes every graph worth capturing, and lists the replays."""
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(cuda_graphs._Timing, "favours_a_graph", lambda self, copied_bytes: True)
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: (seen.append(self), replay(self)))
+    return seen
+
+
+def models(**options):
+    eager = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Linear(32, 4)).cuda()
+    return fusecut.compile(copy.deepcopy(eager), **options), eager
+
+
+def assert_same_training(use, **options):
+    """`use(model, x)` does one step, and returns tensors. All of them are kept, and compared at the end."""
+    inputs = [noise("cuda", 8, 16) for _ in range(STEPS)]
+    found = []
+    for model in models(**options):
+        results = []
+        for x in inputs:
+            results.append(use(model, x))
+            torch.cuda.synchronize()
+        found.append((results, [p.grad for p in model.parameters()], list(model.buffers())))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+
+
+def accumulate(model, x):
+    out = model(x)
+    out.square().sum().backward()
+    return out
+
+
+def test_results_outlive_later_replays_and_gradients_accumulate(replays):
+    assert_same_training(accumulate)
+    assert len(set(replays)) == 2
+
+
+def test_the_option_turns_them_off(replays):
+    assert_same_training(accumulate, cuda_graphs=False)
+    assert not replays
+
+
+def test_two_forwards_before_their_backwards(replays):
+    def use(model, x):
+        first, second = model(x), model(x * 2 + 1)
+        first.sin().sum().backward()
+        second.cos().sum().backward()
+        return first, second, accumulate(model, x)
+
+    assert_same_training(use)
+    assert replays
+
+
+def test_retained_graphs_and_saved_tensor_hooks(replays):
+    def use(model, x):
+        out = model(x)
+        out.sum().backward(retain_graph=True)
+        out.sin().sum().backward()
+        with torch.autograd.graph.save_on_cpu():
+            return out, accumulate(model, x)
+
+    assert_same_training(use)
+    assert replays
+
+
+def test_parameters_that_move_and_shapes_that_change(replays):
+    compiled, eager = models()
+    for step in range(3 * STEPS):
+        if step == STEPS:
+            for model in (compiled, eager):
+                for parameter in model.parameters():
+                    parameter.data = parameter.data * 0.5
+        x = noise("cuda", 5 if step == 2 * STEPS else 8, 16)
+        torch.testing.assert_close(accumulate(compiled, x), accumulate(eager, x), rtol=1e-3, atol=1e-3)
+        torch.cuda.synchronize()
+    assert len(set(replays)) == 4
+
+
+def test_inference_writes_its_input_and_returns_views(replays):
+    def fn(cache, x):
+        cache.add_(x)
+        doubled = cache * 2
+        return doubled, doubled[1:], x[2]
+
+    compiled, caches = fusecut.compile(fn), [torch.zeros(4, 8, device="cuda") for _ in range(2)]
+    inputs = [noise("cuda", 4, 8) for _ in range(STEPS)]
+    with torch.inference_mode():
+        results = [(compiled(caches[0], x), fn(caches[1], x), torch.cuda.synchronize()) for x in inputs]
+    torch.testing.assert_close(*caches)
+    for (actual, expected, _), x in zip(results, inputs):
+        torch.testing.assert_close(actual, expected)
+        assert (actual[1].data_ptr(), actual[2].data_ptr()) == (actual[0][1:].data_ptr(), x[2].data_ptr())
+    assert replays
+
+
+def test_each_replay_draws_what_the_plain_program_draws(replays):
+    def masks(**options):
+        compiled = fusecut.compile(lambda x: F.dropout(x.exp(), 0.5), **options)
+        x, found = torch.zeros(64, 64, device="cuda", requires_grad=True), []
+        torch.manual_seed(1)
+        for _ in range(STEPS):
+            out = compiled(x)
+            assert torch.equal(torch.autograd.grad(out.sum(), x)[0], out)
+            found.append(out.detach())
+        return torch.stack(found)
+
+    drawn = masks()
+    assert replays and len(drawn.unique(dim=0)) == STEPS
+    assert torch.equal(drawn, masks(cuda_graphs=False))
+
+
+def test_inside_the_users_own_capture(replays):
+    compiled, x = fusecut.compile(lambda x: F.dropout(x.exp(), 0.5)), torch.zeros(256, device="cuda")
+    for _ in range(STEPS):
+        compiled(x).tolist()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = compiled(x)
+    drawn = [(graph.replay(), out.tolist())[1] for _ in range(2)]
+    assert drawn[0] != drawn[1] and set(drawn[0]) == {0, 2}
