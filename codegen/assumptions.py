@@ -39,3 +39,19 @@ class Assumptions:
 
     def hold_for(self, values: Mapping[str, int]) -> bool:
         return all(question(expr.evaluate(size, values)) == answer for size, question, answer in self.guards)
+
+
+class NoAssumptions(Assumptions):
+    """Answers as for the largest and least regular sizes, which gives a variant that serves all of them."""
+
+    def __init__(self) -> None:
+        super().__init__({})
+
+    def most(self, size: Size, cap: int, floor: int = 1) -> int:
+        return min(size, cap) if isinstance(size, int) else cap
+
+    def is_multiple(self, size: Size, factor: int) -> bool:
+        return isinstance(size, int) and super().is_multiple(size, factor)
+
+    def is_narrow(self, size: Size) -> bool:
+        return isinstance(size, int) and super().is_narrow(size)

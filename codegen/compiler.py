@@ -49,7 +49,7 @@ def _versions() -> str:
     return version("iree-base-compiler")
 
 
-def _flags(backend: str, folder: Path) -> list[str]:
+def target_flags(backend: str, folder: Path) -> list[str]:
     if backend == "cuda":  # the driver compiles this PTX for every later architecture
         return ["--iree-hal-target-device=cuda", "--iree-cuda-target=sm_80"]
     # An ordinary shared library can call libm and PyTorch's OpenMP. The wheel's linker needs its flavour named.
@@ -79,7 +79,7 @@ class _Pool:
             return binary
         with tempfile.TemporaryDirectory(prefix="fusecut") as folder:
             command = [tool("iree-compile"), "-", "--compile-mode=hal-executable", "--mlir-disable-threading"]
-            command += _flags(backend, Path(folder))
+            command += target_flags(backend, Path(folder))
             pipe = subprocess.PIPE
             with self.lock:
                 if self.stopped:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from fusecut.codegen import cpu_schedule, cuda_schedule, cuda_shapes
-from fusecut.codegen.assumptions import Assumptions
+from fusecut.codegen.assumptions import Assumptions, NoAssumptions
 from fusecut.codegen.cuda_target import CudaTarget
 from fusecut.codegen.emitter import Target
 from fusecut.codegen.interface import Dispatch, Workspace
@@ -60,14 +60,14 @@ def make_variant(
     bodies: Sequence[Body],
     backend: Backend,
     shared: Mapping[int, int],
-    values: Mapping[str, int],
+    values: Mapping[str, int] | None,
     misaligned: Collection[int] = (),
 ) -> Variant:
-    """`values` gives every size symbol, and the skew of each misaligned buffer."""
-    assumptions = Assumptions(values)
+    """`values` gives every size symbol, and the skew of each misaligned buffer. None asks for any sizes."""
+    assumptions = NoAssumptions() if values is None else Assumptions(values)
     asked = sorted(frozenset().union(*map(_decides_alignment, bodies))) if backend.is_gpu else []
     multiples = tuple(symbol for symbol in asked if assumptions.is_multiple(expr.symbol(symbol), _FACTOR))
-    assumptions.values |= {_quotient(symbol): values[symbol] // _FACTOR for symbol in multiples}
+    assumptions.values |= {_quotient(symbol): assumptions.values[symbol] // _FACTOR for symbol in multiples}
     if multiples or misaligned:
         sizes = {symbol: _FACTOR * expr.symbol(_quotient(symbol)) for symbol in multiples}
         owners = {buffer: shared.get(buffer, buffer) for buffer in range(len(bodies[0].buffers))}
