@@ -76,6 +76,10 @@ class Layout:
     def is_dense(self) -> bool:
         return self.addresses_like(self.densified())
 
+    @property
+    def is_contiguous(self) -> bool:
+        return self.addresses_like(replace(self, strides=dense_strides(self.sizes)))
+
     @cached_property
     def overlaps_itself(self) -> bool:
         """False only if no two elements can share an address."""
