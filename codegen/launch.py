@@ -21,7 +21,7 @@ from fusecut.runtime import cpu, cuda
 # As in ATen, a CPU kernel on fewer elements than this stays on the calling thread.
 MIN_PARALLEL_ELEMENTS = 1 << 15
 _JUMPS = {"x86_64": "jmp *%rcx", "aarch64": "br x3"}
-_ERRORS = {
+ERRORS = {
     indexing.INDEX_ERROR: (IndexError, "index out of range"),
     indexing.INDEX_RUNTIME_ERROR: (RuntimeError, "index is out of bounds"),
     indexing.ZERO_DIVISION: (RuntimeError, "ZeroDivisionError"),
@@ -46,7 +46,7 @@ def _launcher(dispatch: Dispatch, device: torch.device) -> Callable[..., None]:
 
 
 def _raise(code: int, where: str) -> None:
-    error, message = _ERRORS[code]
+    error, message = ERRORS[code]
     raise error(f"{message} {where}")
 
 
