@@ -62,7 +62,9 @@ class Examples:
             return size
         if size.node.is_nested_int():
             return None
-        formula = size.node.expr
+        return self.size_of_formula(size.node.expr)
+
+    def size_of_formula(self, formula: sympy.Expr) -> Size | None:
         if formula not in self.sizes:
             self.sizes[formula] = self._parse(formula) if formula.free_symbols <= self.symbols.keys() else None
         return self.sizes[formula]

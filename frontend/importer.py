@@ -13,6 +13,7 @@ from torch import fx
 
 from fusecut.dialects import graph
 from fusecut.dialects.expr import Expr
+from fusecut.dialects.facts import KERNEL_DTYPES
 from fusecut.dialects.graph import Graph, Source, Value
 from fusecut.dialects.writer import is_literal
 from fusecut.frontend import calls
@@ -35,7 +36,7 @@ def import_graph(gm: fx.GraphModule, examples: Examples, options: Options, forwa
 
 
 @lru_cache(maxsize=1 << 12)
-def _source(stack_trace: str | None) -> Source | None:
+def source_of(stack_trace: str | None) -> Source | None:
     """The innermost frame outside PyTorch itself."""
     frames = [Source(file, int(line)) for file, line in re.findall(r'File "(.*)", line (\d+)', stack_trace or "")]
     outside = [frame for frame in frames if not frame.file.startswith(_TORCH_FOLDER)]
@@ -73,7 +74,7 @@ class _Importer:
         args = [self.argument(node) for node in self.gm.graph.find_nodes(op="placeholder")]
         for node in self.gm.graph.nodes:
             if node.op in ("get_attr", "call_function"):
-                self.builder.attrs, self.builder.source = self.attributes(node), _source(node.stack_trace)
+                self.builder.attrs, self.builder.source = self.attributes(node), source_of(node.stack_trace)
                 self.imported[node] = self.constant(node) if node.op == "get_attr" else self.call(node)
         self.builder.attrs = {}
         outputs = [self.output(output) for output in outputs_of(self.gm)]
@@ -112,6 +113,14 @@ class _Importer:
             return self.builder.constant(found, node.meta.get("val", found))
         return getattr(found, "real_obj", found)
 
+    def literal(self, node: Any) -> Any:
+        """The number that a tensor was made from, as by `torch.tensor(2)` or `x[0] = 2`."""
+        found = operator.attrgetter(node.target)(self.gm) if node.op == "get_attr" else None
+        if type(found) is not torch.Tensor or found.dim() or found.is_meta or found.dtype not in KERNEL_DTYPES:
+            return None
+        with torch.utils._python_dispatch._disable_current_modes():
+            return found.item()
+
     def lookup(self, node: fx.Node) -> Any:
         if self.imported[node] is not node:
             return self.imported[node]
@@ -137,6 +146,8 @@ class _Importer:
                 return size
             if is_arithmetic and not isinstance(target, torch._ops.OperatorBase):
                 return node
+        if target is aten.lift_fresh_copy.default and (number := self.literal(node.args[0])) is not None:
+            return self.builder.op(aten.full.default, [[], number, example.dtype, None, example.device, None], example)
         args, kwargs = self.arguments(node)
         if target is aten.copy_.default and args[0].node is None:
             return self.write_back(node, *args[:2])
