@@ -17,6 +17,7 @@ from fusecut.pipelines.options import Options
 
 PIPELINE = (
     "thread-rng",  # before anything is merged or copied: two draws must never look equal
+    "move-fills",
     "simplify",
     "select-early",
     "channels-last",

@@ -47,6 +47,10 @@ def _whole(tensor: Tensor) -> Tensor:
     return _unowned(storage.data_ptr(), storage.nbytes() // tensor.itemsize, tensor)
 
 
+def _alias(tensor: Tensor) -> Tensor:
+    return _view(_whole(tensor), tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+
+
 def _by_dtype(tensors: dict[int, Tensor]) -> list[tuple[list[int], list[Tensor]]]:
     """`_foreach_copy_` takes one launch only for tensors of one dtype."""
     groups: dict[torch.dtype, list[int]] = {}
@@ -93,8 +97,7 @@ class _Half:
                 continue
             key, is_saved = StorageWeakRef(result.untyped_storage()), count is not None and number >= count
             if is_saved and (key not in owners or owners[key][0] not in self.pinned):
-                alias = _view(_whole(result), result.shape, result.stride(), result.storage_offset())
-                self.results.append(("same", alias if result.is_cuda else result))
+                self.results.append(("same", _alias(result) if result.is_cuda else result))
                 continue
             if first_seen.setdefault(id(result), number) != number:
                 self.results.append(("again", first_seen[id(result)]))
@@ -105,7 +108,9 @@ class _Half:
             owner, offset, dtype = owners[key]
             if dtype != result.dtype or not result.is_cuda or result.is_conj() or result.is_neg():
                 raise Uncapturable
-            self.results.append(("view", (owner, result.shape, result.stride(), result.storage_offset() - offset)))
+            self.results.append(
+                ("view", (owner, tuple(result.shape), result.stride(), result.storage_offset() - offset))
+            )
         self.copies = _by_dtype(self.sources)
 
     def moved(self, args: Sequence[Any]) -> list[int]:
@@ -124,7 +129,7 @@ class _Half:
         owners = dict(enumerate(args))
         args.clear()
         for numbers, sources in self.copies:
-            fresh = [_empty(source.shape, (1,), source.dtype) for source in sources]
+            fresh = [_empty((len(source),), (1,), source.dtype) for source in sources]
             torch._foreach_copy_(fresh, sources)
             owners.update(zip(numbers, fresh))
         results: list[Any] = []
@@ -188,8 +193,7 @@ class Capture:
     def run_forward(self, args: list[Any]) -> list[Any]:
         results = self.forward.replay(args)
         if self.token is not None:
-            shared = results[self.token]
-            results[self.token] = lent = _view(_whole(shared), shared.shape, shared.stride(), shared.storage_offset())
+            results[self.token] = lent = _alias(results[self.token])
             self.lease = StorageWeakRef(lent.untyped_storage())
         return results
 

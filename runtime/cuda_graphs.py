@@ -15,8 +15,9 @@ from fusecut.runtime.capture import Capture, Run, Shape, Uncapturable
 
 # The first call compiles. The next ones are timed.
 TIMED_CALLS = 2
-# A graph pays where the host needs this share of the GPU's time to queue the work,
-MIN_HOST_SHARE = 0.75
+# A graph pays where the host needs this share of the GPU's time to queue the work (guards, autograd and the
+# user's own code take about as long again),
+MIN_HOST_SHARE = 0.4
 # and twice as long as a replay and the copies of its results take.
 REPLAY_SECONDS = 40e-6
 COPY_BYTES_PER_SECOND = 1.2e12

@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusecut.frontend.decompositions.rules import rule, widened
+from fusecut.frontend.decompositions.rules import positions, rule, widened
+
+# Atomics on a table this small queue up: a sum for each of its rows is faster.
+_SMALL_TABLE_ROWS, _SMALL_TABLE_ELEMENTS = 64, 4096
 
 
 def _padded(x: Tensor, dim: int, before: int, size: int) -> Tensor:
@@ -39,6 +42,10 @@ def embedding_backward(grad: Tensor, rows: Tensor, count: int, padding: int, by_
         return NotImplemented
     grad = widened(grad)
     grad = grad if padding < 0 else grad.masked_fill((rows == padding).unsqueeze(-1), 0)
+    size = count * grad.shape[-1]
+    if grad.is_cuda and isinstance(size, int) and size <= _SMALL_TABLE_ELEMENTS and count <= _SMALL_TABLE_ROWS:
+        spread = torch.where(rows[..., None, None] == positions(grad.new_empty(count, 1), 0), grad.unsqueeze(-2), 0)
+        return spread.sum(list(range(rows.dim()))) if rows.dim() else spread
     return grad.new_zeros([count, grad.shape[-1]]).index_put([rows], grad, accumulate=True)
 
 
