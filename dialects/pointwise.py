@@ -266,6 +266,8 @@ def _formulas() -> dict[Any, Formula]:
 
     add("maximum.default clamp_min.default clamp_min.Tensor", _call("max"), exact)
     add("minimum.default clamp_max.default clamp_max.Tensor", _call("min"), exact)
+    add("fmax.default", lambda a, b: select((a > b) | b.ne(b), a, b), exact)
+    add("fmin.default", lambda a, b: select((a < b) | b.ne(b), a, b), exact)
     add("clamp.default clamp.Tensor hardtanh.default", _clamp, exact)
     add("where.self", select, exact)
     add("masked_fill.Scalar masked_fill.Tensor", lambda x, mask, value: select(mask, value, x), exact)

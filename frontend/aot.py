@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import TensorifyScalarRestartAnalysis, TorchDynamoException
 from torch._functorch._aot_autograd.descriptors import (
     InputMutationAOTOutput,
     PlainAOTInput,
@@ -19,7 +21,7 @@ from torch.fx import GraphModule
 from fusecut.dialects import graph
 from fusecut.dialects.graph import Graph
 from fusecut.frontend import hazards, thin
-from fusecut.frontend.examples import Examples
+from fusecut.frontend.examples import Examples, storage_of
 from fusecut.frontend.executable import Executable, omitting_tangents
 from fusecut.frontend.importer import import_graph
 from fusecut.pipelines.options import Options
@@ -34,22 +36,37 @@ class Session:
         self.written: set[int] = set()
         # Regions are partitioned before the graph that calls them.
         self.outermost: Executable | None = None
+        self.is_traced = False
 
     def compile(self) -> Callable[..., Any]:
-        compiled = aot_autograd(
-            fw_compiler=thin.unwrap,
-            bw_compiler=thin.unwrap,
-            inference_compiler=self.inference,
-            partition_fn=self.partition,
-            keep_inference_input_mutations=True,
-        )(self.gm, self.example_inputs)
+        hazards.check_detached_writes(self.gm)
+        writes_scalars = hazards.protect_scalar_writes(self.gm)
+        try:
+            compiled = aot_autograd(
+                fw_compiler=thin.unwrap,
+                bw_compiler=thin.unwrap,
+                inference_compiler=self.inference,
+                partition_fn=self.partition,
+                keep_inference_input_mutations=True,
+            )(self.gm, self.example_inputs)
+        except TensorifyScalarRestartAnalysis:
+            if not writes_scalars:
+                raise
+            raise hazards.Uncompilable("it writes a 0-d float64 input, and specializes on a Python float") from None
+        except Exception as error:
+            if self.is_traced or isinstance(error, TorchDynamoException):
+                raise
+            # Eager either runs such a graph or raises the error that the caller expects.
+            reason = f"AOTAutograd cannot trace it: {type(error).__name__}: {error}".partition("\n")[0]
+            warnings.warn(f"fusecut runs a graph uncompiled, because {reason}", stacklevel=1)
+            raise hazards.Uncompilable(reason) from None
         if not self.outermost:
             return compiled
         self.outermost.replay_where_it_pays()
         return omitting_tangents(compiled) if self.outermost.omits_tangents else compiled
 
     def inference(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        examples = _examples_of(gm)
+        self.is_traced, examples = True, _examples_of(gm)
         function = import_graph(gm, examples, self.options)
         self.note_writes(gm, function)
         self.outermost = executable = Executable("forward", function, examples.objects, self.options, plain=False)
@@ -63,7 +80,7 @@ class Session:
         num_fwd_outputs: int,
         static_lifetime_input_indices: Sequence[int] | None = None,
     ) -> tuple[GraphModule, GraphModule]:
-        examples = _examples_of(gm)
+        self.is_traced, examples = True, _examples_of(gm)
         function = import_graph(gm, examples, self.options, num_fwd_outputs)
         self.note_writes(gm, function)
         placeholders = zip(function.args, gm.graph.find_nodes(op="placeholder"))
@@ -92,6 +109,11 @@ class Session:
             if arg in written or "overwritten" in arg.attrs:
                 placeholders.append(node)
                 self.written.update([described.idx] if isinstance(described, PlainAOTInput) else [])
+        # Views of one tensor share a version counter, so autograd would refuse even an unwritten one that was saved.
+        storages = {storage_of(node.meta.get("val")) for node in placeholders} - {None}
+        for arg, node in zip(function.args, gm.graph.find_nodes(op="placeholder")):
+            if arg not in written and storage_of(node.meta.get("val")) in storages:
+                arg.attrs["overwritten"] = True
         hazards.check_custom_op_views(gm, placeholders)
         hazards.check_strided_reads(self.gm, self.written)
         hazards.check_windows(function)

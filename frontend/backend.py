@@ -11,9 +11,13 @@ from torch.fx import GraphModule
 from fusecut.frontend import hazards, record
 from fusecut.frontend.aot import Session
 from fusecut.frontend.attention import compile_with_attention
+from fusecut.frontend.keep_strides import keep_strides
 from fusecut.frontend.loss import chunk_losses
 from fusecut.pipelines.budget import BudgetError
 from fusecut.pipelines.options import Options
+
+# A language model traces to about 100 ops a layer. Compiling takes some milliseconds an op, and memory to match.
+MAX_GRAPH_OPS = 100_000
 
 
 def backend(
@@ -22,12 +26,22 @@ def backend(
     if mode not in (None, "default"):
         raise ValueError(f"fusecut has no mode {mode!r}: pass its settings as `options`")
     chosen = Options.of(**(options or {}))
+    _check_size(gm)
     rest = partial(compile_graph, options=chosen)
     return compile_with_attention(chunk_losses(gm), example_inputs, rest, eager_random=chosen.eager_random)
 
 
+def _check_size(gm: GraphModule) -> None:
+    count = sum(len(module.graph.nodes) for module in gm.modules() if isinstance(module, GraphModule))
+    if count > MAX_GRAPH_OPS:
+        raise ValueError(
+            f"this graph has {count:,} ops, and fusecut compiles at most {MAX_GRAPH_OPS:,}. "
+            "Python loops are unrolled: compile the body of a long loop rather than the loop."
+        )
+
+
 def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
-    session = Session(gm, example_inputs, options)
+    session = Session(keep_strides(gm), example_inputs, options)
     try:
         compiled = session.compile()
     except hazards.Uncompilable as refusal:

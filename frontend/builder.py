@@ -119,7 +119,7 @@ class Builder:
         return value
 
     def example(self, arg: Any) -> Any:
-        if isinstance(arg, list):
+        if isinstance(arg, list | tuple):
             return [self.example(item) for item in arg]
         return self.known[arg] if isinstance(arg, Value) else self.examples.sym_int(arg) if type(arg) is Expr else arg
 

@@ -12,6 +12,8 @@ from torch.utils import _pytree as pytree
 
 from fusecut.dialects.graph import Value
 from fusecut.frontend.builder import Builder, strided_view
+from fusecut.frontend.hazards import Uncompilable
+from fusecut.pipelines.simplify import storage_root
 
 
 def emit(builder: Builder, target: Any, args: list[Any], kwargs: dict[str, Any], example: Any) -> Any:
@@ -95,10 +97,35 @@ def _mutating_op_on_bases(builder: Builder, op: Any, kwargs: dict[str, Any], exa
     if any(layout.opaque is not None for layout in layouts):
         return builder.call(auto_functionalize.auto_functionalized_v2, [op], original, example, name=str(op))
 
+    if len({storage_root(base) for base in bases}) < len(bases):
+        raise Uncompilable(f"{op} writes two aliases that autograd does not know as views of one tensor")
+    # In eager an op reads its own writes through any other argument that shares their storage.
+    kwargs = pytree.tree_map_only(Value, lambda value: _as_part(op, value, bases), kwargs)
+
     def mutate(written: list[torch.Tensor], rest: tuple[dict[str, Any], dict[str, Any]]) -> Any:
-        return op(**rest[0], **{name: _window_of(written, where) for name, where in rest[1].items()}), written
+        read = {name: _with_parts(written, arg) for name, arg in rest[0].items()}
+        return op(**read, **{name: _window_of(written, where) for name, where in rest[1].items()}), written
 
     return _updating(builder, mutate, bases, (kwargs, windows), example, str(op))
+
+
+def _as_part(op: Any, value: Value, bases: list[Value]) -> Any:
+    """`value`, or where it lies in one of the bases. No argument of an op is itself a dict."""
+    for number, base in enumerate(bases):
+        if value.layout and storage_root(value) is storage_root(base):
+            ancestor = value
+            while ancestor is not base and ancestor.node and ancestor.node.is_view:
+                ancestor = ancestor.node.args[0]
+            if ancestor is not base:
+                raise Uncompilable(f"{op} reads an alias of what it writes, which is not a view of it")
+            return {"part": (number, value.layout.sizes, value.layout.strides, value.offset - base.offset)}
+    return value
+
+
+def _with_parts(bases: list[torch.Tensor], arg: Any) -> Any:
+    if type(arg) is list:
+        return [_with_parts(bases, item) for item in arg]
+    return _window_of(bases, arg["part"]) if type(arg) is dict else arg
 
 
 def _is_argument(op: Any, name: str) -> bool:

@@ -49,7 +49,7 @@ class Decomposer:
     ) -> Any:
         """Appends `op` or its pieces. `alone` says that there is nothing around it to fuse them with."""
         args = in_schema_order(op, args, kwargs)
-        rule = None if is_native(op) or op in self.active else decompositions.rule_for(op)
+        rule = None if op in self.active else decompositions.rule_for(op, is_native(op))
         if rule is None or not all(map(_is_described, leaves(args))) or (alone and self._prefers_pytorch(op, args)):
             return builder.op(op, args, example)
         key = op, frozen(args, lambda value: value.layout.at(0))

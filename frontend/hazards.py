@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import GraphModule
 
 from fusecut.dialects import expr
@@ -17,6 +18,7 @@ from fusecut.frontend.examples import storage_of
 OVERLAP = "an input that is written overlaps another input"
 # Sets of addresses that are remembered as free of overlap. PyTorch's allocator cycles through a few.
 _REMEMBERED = 16
+_DETACHING = ("detach", "_get_data_attr")
 
 
 class Uncompilable(Exception):
@@ -31,6 +33,28 @@ def check_windows(function: Graph) -> None:
             tiles = node.arg("size") == node.arg("step") and windows.numel == whole.numel
             if not tiles or whole.opaque is not None or expr.symbols(whole.numel):
                 raise Uncompilable(f"{node.source}: it writes through `unfold` windows that do not tile their tensor")
+
+
+def check_detached_writes(gm: GraphModule) -> None:
+    """A detached alias that a write gives a history of its own is rebuilt as a plain view of its base."""
+    for node in gm.graph.nodes:
+        is_detached = node.op.startswith("call") and getattr(node.target, "__name__", node.target) in _DETACHING
+        if is_detached and getattr(node.meta.get("example_value"), "grad_fn", None) is not None:
+            raise Uncompilable("it writes a value that requires a gradient into a detached alias")
+
+
+def protect_scalar_writes(gm: GraphModule) -> bool:
+    """Whether the graph writes a 0-d float64 input on the CPU, which Dynamo takes for a Python float.
+
+    When it traces the graph again to specialize on such floats, it drops the write. Marking them as specialized now
+    keeps them from asking for that.
+    """
+    writes = (node.meta.get("example_value") for node in gm.graph.nodes if node.op != "placeholder")
+    memos = [memo for example in writes if isinstance(memo := getattr(example, "item_memo", None), torch.SymFloat)]
+    names = [str(memo.node._expr) for memo in memos if memo.node._expr.is_Symbol and memo.node.has_hint()]
+    for name in names:
+        TensorifyState.specialize(name)
+    return bool(names)
 
 
 def check_custom_op_views(gm: GraphModule, written: Collection[fx.Node]) -> None:

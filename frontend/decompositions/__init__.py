@@ -22,10 +22,10 @@ _ALSO = """
     upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d reflection_pad1d reflection_pad2d replication_pad1d
     replication_pad2d aminmax glu elu
 """
-# Matrix products, and ops whose decompositions drop a check of the input's values or sum in another way.
+# Matrix products, and ops whose decompositions drop a check of the input's values or round in another way.
 _NEVER = """
     mv dot vdot addmv addr baddbmm linalg_cross binary_cross_entropy unfold_backward _unsafe_masked_index
-    _unsafe_masked_index_put_accumulate multi_margin_loss multilabel_margin_loss_forward im2col col2im
+    _unsafe_masked_index_put_accumulate multi_margin_loss multilabel_margin_loss_forward im2col col2im linspace logspace
 """
 
 
@@ -45,6 +45,9 @@ def _borrowed() -> dict[Any, Callable[..., Any]]:
 
 
 @cache
-def rule_for(op: Any) -> Callable[..., Any] | None:
-    """A function with the op's signature. It may return `NotImplemented`."""
-    return RULES.get(str(op)) or _borrowed().get(op)
+def rule_for(op: Any, is_native: bool = False) -> Callable[..., Any] | None:
+    """A function with the op's signature. It may return `NotImplemented`.
+
+    An op that the passes know has one only for the arguments that its own kernel refuses.
+    """
+    return RULES.get(str(op)) or (None if is_native else _borrowed().get(op))

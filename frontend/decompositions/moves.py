@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 import torch
@@ -47,6 +48,28 @@ def embedding_backward(grad: Tensor, rows: Tensor, count: int, padding: int, by_
         spread = torch.where(rows[..., None, None] == positions(grad.new_empty(count, 1), 0), grad.unsqueeze(-2), 0)
         return spread.sum(list(range(rows.dim()))) if rows.dim() else spread
     return grad.new_zeros([count, grad.shape[-1]]).index_put([rows], grad, accumulate=True)
+
+
+@rule("scatter_reduce.two")
+def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool) -> Any:
+    if include_self and reduce != "mean":
+        return NotImplemented
+    start = x if include_self else x.scatter(dim, index, _neutral(reduce, x.dtype))
+    folded = start.scatter_reduce(dim, index, source, "sum" if reduce == "mean" else reduce)
+    if reduce != "mean":
+        return folded
+    counts = torch.full_like(x, include_self).scatter_add(dim, index, torch.ones_like(source)).clamp_min(1)
+    return folded / counts if x.is_floating_point() else folded // counts
+
+
+def _neutral(reduce: str, dtype: torch.dtype) -> float:
+    if reduce not in ("amax", "amin"):
+        return int(reduce == "prod")
+    if dtype.is_floating_point:
+        return math.inf if reduce == "amin" else -math.inf
+    if dtype == torch.bool:
+        return reduce == "amin"
+    return torch.iinfo(dtype).max if reduce == "amin" else torch.iinfo(dtype).min
 
 
 @rule("prims.convert_element_type.default")

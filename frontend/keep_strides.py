@@ -1,0 +1,60 @@
+"""Makes an in-place op keep its tensor's strides under functionalization.
+
+    x.scatter_(0, index, source)        ->      x.copy_(x.clone().scatter_(0, index, source))
+
+Functionalization puts an op's out-of-place result in the place of the tensor. For scatters, scans and products that
+result is contiguous whatever the tensor was, which changes the strides of all that follows and breaks later views.
+"""
+
+from __future__ import annotations
+
+from functools import cache
+from itertools import pairwise
+
+import torch
+from torch import fx
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from fusecut.frontend.examples import storage_of
+
+_KEEPING = ("copy_", "fill_", "zero_", "index_put_", "detach_", "requires_grad_", "set_", "resize_", "resize_as_")
+_KEEPING_TAGS = frozenset([torch.Tag.pointwise, torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded])
+
+
+def keep_strides(gm: fx.GraphModule) -> fx.GraphModule:
+    nodes = [node for node in gm.graph.nodes if _loses_strides(node)]
+    for node in nodes:
+        tensor = node.args[0]
+        with gm.graph.inserting_before(node):
+            clone = gm.graph.call_method("clone", (tensor,))
+            written = gm.graph.create_node(node.op, node.target, (clone, *node.args[1:]), node.kwargs)
+        clone.meta, written.meta = dict(node.meta), dict(node.meta)
+        node.op, node.target, node.args, node.kwargs = "call_method", "copy_", (tensor, written), {}
+    if nodes:
+        gm.recompile()
+    return gm
+
+
+def _loses_strides(node: fx.Node) -> bool:
+    if node.op not in ("call_method", "call_function") or not node.args or not isinstance(node.args[0], fx.Node):
+        return False
+    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "").partition(".")[0]
+    return _returns_contiguous(name) and _is_permuted(node.args[0].meta.get("example_value"))
+
+
+@cache
+def _returns_contiguous(name: str) -> bool:
+    if not name.endswith("_") or name.startswith("_") or name in _KEEPING:
+        return False
+    packets = [getattr(torch.ops.aten, each, None) for each in (name, name[:-1])]
+    if packets[0] is None:
+        return False
+    overloads = (getattr(packet, each) for packet in packets if packet for each in packet.overloads())
+    return all(_KEEPING_TAGS.isdisjoint(overload.tags) for overload in overloads)
+
+
+def _is_permuted(example: torch.Tensor) -> bool:
+    if storage_of(example) is None:
+        return False
+    strides = [step for size, step in zip(example.shape, example.stride()) if not statically_known_true(size == 1)]
+    return any(statically_known_true(outer < inner) for outer, inner in pairwise(strides))
