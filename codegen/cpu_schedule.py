@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -24,14 +25,16 @@ from fusecut.dialects.terms import Address, Term
 
 LANES = 16  # a cache line of float32
 COLUMN_LANES = 32
-TILE = 8
 MAX_TILE_TERMS = 320
 TASK_ELEMENTS = 1 << 14
 # A reduction with fewer rows than this is split, to give every thread work.
 ENOUGH_TASKS = 64
 # Rows that a column reduction takes at a time, so that their pages stay mapped while it moves along them.
-BLOCK_ROWS = 32
+BLOCK_ROWS = 64
 MAX_SHARES = 256
+# With this many blocks, a task streams through a whole one, a few rows at a time, as prefetchers expect.
+MIN_STREAMED_SHARES = 8
+STREAMED_ROWS = 4
 
 
 class CpuTarget(Target):
@@ -57,7 +60,14 @@ def schedule(bodies: Sequence[Body], assumptions: Assumptions) -> list[Stage]:
     if not body.reductions:
         return [Stage(bodies, 0, lambda target: (piece for each in bodies for piece in _pointwise(target, each)))]
     shares = _shares(body, assumptions)
-    return [Stage([part], 0, partial(_reduction, part)) for part in (split(body, shares) if shares > 1 else [body])]
+    if shares <= 1:
+        return [Stage([body], 0, partial(_reduction, body))]
+    first, second = split(body, shares)
+    streams = body.vector_axis in body.kept and shares >= MIN_STREAMED_SHARES
+    return [
+        Stage([first], 0, partial(_columns if streams else _reduction, first)),
+        Stage([second], 0, partial(_reduction, second)),
+    ]
 
 
 def _scatters(body: Body) -> bool:
@@ -127,25 +137,26 @@ def _span(indices: Indices, number: Size, length: Size, total: Size) -> tuple[Si
     return indices.named(start, total + 1), indices.named(stop, total + 1)
 
 
+def _visit_units(indices: Indices, box: Box, visit: Callable[[Box, Point], None], span: tuple[Size, Size]) -> None:
+    def line(outer: dict[str, Size], axis: str, first: Size, last: Size, state: list[Val]) -> list[Val]:
+        def step(unit: Size, state: list[Val]) -> None:
+            visit(box, box.point(indices, outer | {axis: unit}))
+
+        return indices.loop((first, last, 1), [], step, box.counts.get(axis, 1))
+
+    _walk(indices, box, span, [], line)
+
+
 def _tasks(target: Target, body: Body, work: list[tuple[Box, int, Callable[[Box, Point], None]]]) -> Iterator[Piece]:
     """For each box: about how many elements a unit stands for, and what to do at each."""
     indices = target.indices
 
-    def run(box: Box, visit: Callable[[Box, Point], None], span: tuple[Size, Size]) -> None:
-        def line(outer: dict[str, Size], axis: str, first: Size, last: Size, state: list[Val]) -> list[Val]:
-            def step(unit: Size, state: list[Val]) -> None:
-                visit(box, box.point(indices, outer | {axis: unit}))
-
-            return indices.loop((first, last, 1), [], step, box.counts.get(axis, 1))
-
-        _walk(indices, box, span, [], line)
-
     def in_order(_: Size) -> None:
         for box, _, visit in work:
-            run(box, visit, (0, box.units))
+            _visit_units(indices, box, visit, (0, box.units))
 
     def part(box: Box, visit: Callable[[Box, Point], None], length: int, task: Size) -> None:
-        run(box, visit, _span(indices, task, length, box.units))
+        _visit_units(indices, box, visit, _span(indices, task, length, box.units))
 
     if _scatters(body):
         yield Piece(1, in_order)
@@ -158,7 +169,7 @@ def _tasks(target: Target, body: Body, work: list[tuple[Box, int, Callable[[Box,
 def _pointwise(target: Target, body: Body) -> Iterator[Piece]:
     emitter, vector = Emitter(target, body), body.vector_axis
     crosswise = None if _scatters(body) else crosswise_axis(body)
-    widths = {vector: _lanes(body, vector, TILE if crosswise else LANES)} if vector else {}
+    widths = {vector: _lanes(body, vector, LANES)} if vector else {}
     if crosswise:
         widths = {
             crosswise: _lanes(body, crosswise, min(LANES, power_of_two(MAX_TILE_TERMS // len(body.terms))))
@@ -215,3 +226,39 @@ def _reduction(body: Body, target: Target) -> Iterator[Piece]:
 
     columns = expr.example(body.columns) // expr.example(shares)
     return _tasks(target, body, [(box, box.lanes * columns, reduce_row) for box in boxes(body.kept, widths, vector)])
+
+
+def _columns(body: Body, target: Target) -> Iterator[Piece]:
+    """A task for each share of a column reduction. Its running results stay in the workspace."""
+    emitter, vector, indices = Emitter(target, body), body.vector_axis, target.indices
+    row, (along,) = Row(emitter, online=False), boxes(body.reduced, {}, None)
+    axes = {axis: size for axis, size in body.kept.items() if axis != SHARE}
+    partials = [store for store in body.stores if store.level is Level.ROW]
+
+    def each_vector(share: Size, visit: Callable[[Step], None]) -> None:
+        for box in boxes(axes, {vector: _lanes(body, vector, LANES)} if vector else {}, vector):
+            _visit_units(
+                indices, box, lambda box, point: visit(Step({SHARE: share, **point}, box.lanes)), (0, box.units)
+            )
+
+    def clear(step: Step) -> None:
+        for term, start in zip(body.reductions, row.start(body.reductions, step.lanes)):
+            emitter.bind(term, step.point, start)
+        emitter.store(partials, [step])
+
+    def add(first: Size, count: int, step: Step) -> None:
+        steps = [Step({**step.point, **along.at(indices, first + number)}, step.lanes) for number in range(count)]
+        row.run(step.point, step.lanes, lambda each, state, visit: visit(steps, state), lambda _, values: values)
+        emitter.store([replace(store, combine=store.value.data.op) for store in partials], [step])
+
+    def task(share: Size) -> None:
+        start, stop = _span(indices, share, expr.ceildiv(along.units, body.kept[SHARE]), along.units)
+        rest = indices.named(target.builder.arith("remui", indices.value(stop - start), count), count)
+        each_vector(share, clear)
+        indices.loop(
+            (start, stop - rest, count), [], lambda i, _: each_vector(share, partial(add, i, count)), along.units
+        )
+        indices.loop((stop - rest, stop, 1), [], lambda i, _: each_vector(share, partial(add, i, 1)), along.units)
+
+    count = min(STREAMED_ROWS, power_of_two(MAX_TILE_TERMS // len(body.terms)))
+    yield Piece(body.kept[SHARE], task)

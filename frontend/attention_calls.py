@@ -21,6 +21,7 @@ from fusecut.frontend.attention_graph import (
     hint,
     is_plain,
     is_written,
+    may_write_between,
     op_name,
     regions,
     same,
@@ -133,7 +134,7 @@ class Rewriter:
         return call if self._is_fused(call) else None
 
     def _without_repeated_heads(self, site: Site) -> Site:
-        key, value = _unrepeated(site.key), _unrepeated(site.value)
+        key, value = _unrepeated(site.key, site.result), _unrepeated(site.value, site.result)
         if key is None or value is None or not same(example(key).shape[1], example(value).shape[1]):
             return site
         if not same(example(site.key).shape[1], example(site.query).shape[1]):
@@ -212,18 +213,19 @@ def selected_kernel(site: Site) -> SDPBackend | None:
             return None
 
 
-def _unrepeated(node: fx.Node) -> fx.Node | None:
+def _unrepeated(node: fx.Node, reader: fx.Node) -> fx.Node | None:
     """The tensor of which `node` holds each head several times in a row, which is how enable_gqa pairs heads."""
     full, name = example(node), op_name(node)
-    if is_written(node):
-        return None
     if name == "repeat_interleave" and node.args and argument(node, 2, "dim") in (1, -3):
         source = node.args[0] if isinstance(argument(node, 1, "repeats"), int) else None
     elif name in ("reshape", "view", "flatten") and node.args:
         source = _before_expansion(node.args[0])
     else:
         return None
-    if source is None or not is_plain(heads := example(source)) or heads.dim() != 4 or is_written(source):
+    if source is None or not is_plain(heads := example(source)) or heads.dim() != 4:
+        return None
+    # A cache is written before it is repeated, which does no harm.
+    if (is_written(node) or is_written(source)) and may_write_between(node, reader):
         return None
     fits = heads.dtype == full.dtype and all(same(heads.shape[dim], full.shape[dim]) for dim in (0, 2, 3))
     return source if fits else None

@@ -82,6 +82,15 @@ def is_written(node: fx.Node) -> bool:
     return isinstance(value, Tensor) and (value.is_inference() or value._version > 0)
 
 
+def may_write_between(first: fx.Node, last: fx.Node) -> bool:
+    node = first.next
+    while node is not last:
+        if node.op == "root" or op_name(node) not in CHEAP or "out" in node.kwargs:
+            return True
+        node = node.next
+    return False
+
+
 def call(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
     """Runs the node's op on the given values of its operands."""
     args, kwargs = fx.node.map_arg((node.args, node.kwargs), value_of)

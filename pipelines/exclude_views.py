@@ -15,6 +15,7 @@ import torch
 from fusecut.dialects import expr, facts, graph
 from fusecut.dialects.facts import Kind
 from fusecut.dialects.graph import Graph, Module, Node, Value, remap
+from fusecut.dialects.layout import Layout
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
@@ -53,8 +54,15 @@ def _beats_pytorch(op: Node) -> bool:
         return True
     result, kind = op.result.layout, facts.kind_of(op)
     layouts = [value.layout for value in facts.operands_read(op) if value.layout]
-    if not result.is_cuda or max(expr.example(each.numel) for each in (result, *layouts)) < MIN_SINGLE_OP_ELEMENTS:
+    if max(expr.example(each.numel) for each in (result, *layouts)) < MIN_SINGLE_OP_ELEMENTS:
         return False
+    if not result.is_cuda:  # PyTorch's loops are as good as ours, unless they transpose
+        return kind is Kind.POINTWISE and any(_transposes(layout, result) for layout in layouts)
     if kind is Kind.POINTWISE:  # PyTorch vectorizes only where all operands are laid out alike
         return any(layout.rank and layout.strides != result.strides for layout in layouts)
     return op.overload != aten.copy_.default
+
+
+def _transposes(operand: Layout, result: Layout) -> bool:
+    inner = [dim for dim in result.order if result.sizes[dim] != 1][-1:]
+    return operand.sizes == result.sizes and any(expr.example(operand.strides[dim]) > 1 for dim in inner)

@@ -151,6 +151,7 @@ class Capture:
         args: Sequence[Any],
         copied: Collection[int],
         outputs: int | None,
+        saved: int,
         tangents: Sequence[Shape | None],
         device: int,
     ) -> None:
@@ -160,7 +161,9 @@ class Capture:
         self.absent = [shape is None for shape in tangents]
         self.backward: _Half | None = None
         self.lease: StorageWeakRef | None = None
-        sharing = weakref.WeakSet() if backward else _stateless.setdefault((device, self.stream), weakref.WeakSet())
+        sharing = (
+            _stateless.setdefault((device, self.stream), weakref.WeakSet()) if outputs is None else weakref.WeakSet()
+        )
         with torch.inference_mode(False), torch.no_grad():
             static = [_empty(*Shape.of(arg)) if position in copied else arg for position, arg in enumerate(args)]
             seeds = [shape and _empty(*shape) for shape in tangents]
@@ -170,13 +173,13 @@ class Capture:
                 pool = next((half.graph.pool() for half in sharing), None) or torch.cuda.graph_pool_handle()
                 self.forward = _Half(forward, static, copied, pool, outputs)
                 sharing.add(self.forward)
-                saved = self.forward.saved
+                del self.forward.saved[saved:]
                 self.token = next(
                     (n for n, (how, what) in enumerate(self.forward.results) if how == "same" and _is_on_gpu(what)),
                     None,
                 )
                 if backward:
-                    self._capture_backward(backward, saved, seeds, pool)
+                    self._capture_backward(backward, self.forward.saved, seeds, pool)
 
     def _capture_backward(self, backward: Run, args: list[Any], seeds: list[Tensor | None], pool: Any) -> None:
         copied = [position for position, seed in enumerate(seeds, len(args)) if seed is not None]

@@ -60,15 +60,10 @@ class Replayer:
     """`forward` and `backward` stand in for the two functions, which must only queue work on `device`."""
 
     def __init__(
-        self, runs: tuple[Run, Run | None], outputs: int | None, tangents: int, written: Collection[int], device: int
+        self, runs: tuple[Run, Run | None], outputs: int | None, saved: int, written: Collection[int], device: int
     ) -> None:
-        self.runs, self.outputs, self.tangent_count, self.written, self.device = (
-            runs,
-            outputs,
-            tangents,
-            written,
-            device,
-        )
+        """The caller keeps forward's first `outputs` results, or all. Backward takes the next `saved`, and tangents."""
+        self.runs, self.outputs, self.saved, self.written, self.device = runs, outputs, saved, written, device
         self.capture: Capture | None = None
         self.captures_left = MAX_CAPTURES
         self.misses = 0
@@ -102,7 +97,7 @@ class Replayer:
             with _lock:
                 return capture.backward.replay(args)
         if self.captures_left:
-            tangents = args[len(args) - self.tangent_count :]
+            tangents = args[self.saved :]
             self.tangents = [
                 None if each is None else Shape.of(torch.empty_like(each, device="meta")) for each in tangents
             ]
@@ -152,7 +147,7 @@ class Replayer:
         if not all(timing.favours_a_graph(copied_bytes) for timing in self.timings):
             return None
         try:
-            capture = Capture(self.runs, args, copied, self.outputs, self.tangents or (), self.device)
+            capture = Capture(self.runs, args, copied, self.outputs, self.saved, self.tangents or (), self.device)
         except (Uncapturable, torch.OutOfMemoryError):
             return None
         except RuntimeError as error:

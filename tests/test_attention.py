@@ -276,6 +276,20 @@ def test_repeated_heads(name: str, queries: int) -> None:
     assert example(call.args[1]).shape[1] == (2 if is_dropped else 4)
 
 
+@pytest.mark.parametrize("is_written_late", [False, True])
+def test_heads_of_a_cache_stay_repeated_only_if_it_is_written_in_between(is_written_late: bool) -> None:
+    def function(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        cache = k.detach() * 2
+        cache[:, :, 0] = 1
+        keys, values = cache.repeat_interleave(2, dim=1), v.repeat_interleave(2, dim=1)
+        if is_written_late:
+            cache[:, :, 1] = 3
+        return sdpa(q, keys, values).transpose(1, 2).reshape(2, -1, 64) + k.sum()
+
+    (call,) = run(function, *operands(1, heads=2, dtype=torch.bfloat16)).calls
+    assert example(call.args[1]).shape[1] == (4 if is_written_late else 2)
+
+
 def test_heads_stay_repeated_without_a_fused_kernel() -> None:
     with sdpa_kernel(SDPBackend.MATH):
         backend = run(lambda q, k, v: sdpa(q, *(x.repeat_interleave(2, dim=1) for x in (k, v))), *operands(heads=2))

@@ -1,0 +1,53 @@
+"""The parts of a function that run inside and outside a CUDA graph must add up to the whole."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusecut
+from fusecut.codegen.host import Program
+from fusecut.frontend import replay
+from fusecut.pipelines import ends
+from tests.support import noise
+
+
+@pytest.fixture
+def captured(monkeypatch):
+    """Stands in for CUDA graphs on the CPU, and lists the bytes that each call would copy out of the pool."""
+    copied = []
+
+    def replayer(runs, outputs, saved, written, device):
+        def forward(args):
+            results = runs[0](args)
+            copied.append(sum(result.nbytes for result in results[:outputs]))
+            return results
+
+        return SimpleNamespace(forward=forward, backward=runs[1])
+
+    monkeypatch.setattr(Program, "gpu", 0)
+    monkeypatch.setattr(replay, "Replayer", replayer)
+    monkeypatch.setattr(ends, "BYTES_PER_OP", 1024)
+    return copied
+
+
+def language_model(tokens, table, weight):
+    hidden = F.layer_norm(F.gelu(F.embedding(tokens, table) @ weight) @ weight, (8,))
+    logits = hidden @ table.t()
+    return F.cross_entropy(logits, tokens), logits
+
+
+@pytest.mark.parametrize(("words", "copies_logits"), [(500, False), (4, True)])
+def test_large_logits_are_not_copied(captured, words, copies_logits):
+    args = torch.randint(words, (32,)), noise("cpu", words, 8, grad=True), noise("cpu", 8, 8, grad=True)
+    compiled = fusecut.compile(language_model)
+    for count in (1, 2):
+        actual, expected = (
+            (results, torch.autograd.grad([result.sum() for result in results[:count]], args[1:]))
+            for results in (compiled(*args), language_model(*args))
+        )
+        torch.testing.assert_close(actual, expected, rtol=1e-3, atol=1e-3)
+    with torch.no_grad():
+        torch.testing.assert_close(compiled(*args), language_model(*args))
+    assert [size >= 32 * words * 4 for size in captured] == [copies_logits] * 3
