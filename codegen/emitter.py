@@ -132,7 +132,7 @@ class Emitter:
         if op == "load":
             return self._load(term, point)
         if op == "philox":
-            return self._philox(args[:3], self.offset(term, point))
+            return self._philox(term, args, self.offset(term, point))
         if op in CHECKS:
             passes = self._passes(term, args[0])
             error = term.data.error if op == "checked" else indexing.ZERO_DIVISION
@@ -175,10 +175,10 @@ class Emitter:
     def _runs_along(self, access: Term, axis: str) -> bool:
         return not access.data.names and self.body.step(access, axis) == 1
 
-    def _philox(self, args: list[Val], position: Size) -> Val:
+    def _philox(self, term: Term, args: list[Val], position: Size) -> Val:
         """Element i is word i % 4 of block i // 4."""
         b, indices = self.builder, self.indices
-        key, base, stream = args
+        key, base = args[:2]
         lanes = indices.lanes(position)
         first, step = indices.affine(position) or (0, 0)
         whole_blocks = step == 1 and lanes % 4 == 0 and known_factor(first) % 4 == 0
@@ -186,8 +186,8 @@ class Emitter:
             number = indices.value(expr.floordiv(first, 4, indices.ranges) + indices.lane(lanes // 4))
         else:
             number = b.arith("shrui", indices.value(position), 2)
-        low, high = philox.halves(b, b.resize(number, "i64", signed=False))
-        counter = [low, b.arith("ori", high, b.arith("shli", stream, 24)), *philox.halves(b, base)]
+        constants = [arg.data for arg in term.args[2 : len(term.args) - len(term.data.names)]]
+        counter = (philox.stream_counter if len(constants) == 1 else philox.eager_counter)(b, number, base, *constants)
         words = philox.block(b, philox.halves(b, key), counter)
         if whole_blocks:
             return b.pack([b.lane(words[lane % 4], lane // 4) for lane in range(lanes)])

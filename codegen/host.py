@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -22,23 +22,35 @@ class Program:
 
     run: Callable[[list[Any]], list[Any]]
 
-    def __init__(self, name: str, function: Graph, objects: Sequence[Any], kernels: Mapping[Node, Kernel]) -> None:
-        self.name, self.graph, self.kernels = name, function, kernels
+    def __init__(
+        self,
+        name: str,
+        function: Graph,
+        objects: Sequence[Any],
+        kernels: Mapping[Node, Kernel],
+        callees: Mapping[str, Program],
+    ) -> None:
+        self.name, self.graph, self.kernels, self.callees = name, function, kernels, callees
+        runs = {callee: program.run for callee, program in callees.items()}
         # Only the arguments of forward are covered by Dynamo's guards.
-        self.source, self.run = write_function(name, function, objects, kernels, trusts_arguments=name == "forward")
+        self.source, self.run = write_function(name, function, objects, kernels, name == "forward", runs)
+
+    def functions(self) -> list[Graph]:
+        """This program's function and all that it calls."""
+        return [self.graph, *(function for program in self.callees.values() for function in program.functions())]
 
     @cached_property
     def gpu(self) -> int | None:
-        """The one GPU on which every call queues the same work and never waits, as a CUDA graph requires, if any."""
-        devices = set()
-        for value in self.graph.values():
-            if value.layout and (value.layout.opaque is not None or value.layout.symbols):
+        """The one GPU on which equal sizes queue the same work, without waiting, as a CUDA graph requires, if any."""
+        devices, functions = set(), self.functions()
+        for function, value in ((each, value) for each in functions for value in each.values()):
+            if value.layout and value.layout.opaque is not None:
                 return None
             # Attention's seeds are on the CPU, except during capture.
-            if value.layout and (value.layout.is_cuda or not _may_be_a_seed(value, self.graph)):
+            if value.layout and (value.layout.is_cuda or not _may_be_a_seed(value, function)):
                 devices.add(torch.device(value.layout.device))
-        takes_numbers = any(not arg.layout and arg.attrs.get("role") != "tangent" for arg in self.graph.args)
-        if len(devices) != 1 or takes_numbers or any(map(_may_wait, self.graph.nodes)):
+        takes_numbers = any(arg.kind == "float" for arg in self.graph.args)
+        if len(devices) != 1 or takes_numbers or any(_may_wait(node) for each in functions for node in each.nodes):
             return None
         device = devices.pop()
         return device.index or 0 if device.type == "cuda" else None
@@ -46,10 +58,12 @@ class Program:
 
 def _may_be_a_seed(value: Value, function: Graph) -> bool:
     touching = [value.node] if value.node else [node for node in function.nodes if value in node.operands]
-    return bool(touching) and all(node.target in facts.ATTENTIONS for node in touching)
+    return bool(touching) and all(node.target in facts.ATTENTIONS or node.target == graph.INVOKE for node in touching)
 
 
 def _may_wait(node: Node) -> bool:
+    if node.target in (graph.COND, graph.WHILE):
+        return True
     if node.target == graph.CALL:
         return not node.name.startswith("triton.")
     if node.overload in (facts.aten.index.Tensor, facts.aten.index_put_.default):
@@ -64,4 +78,11 @@ def build_programs(module: Module, objects: Sequence[Any]) -> dict[str, Program]
         for name, function in module.functions.items()
     }
     Kernel.prepare([kernel for each in kernels.values() for kernel in each.values()])
-    return {name: Program(name, function, objects, kernels[name]) for name, function in module.functions.items()}
+
+    @cache
+    def program(name: str) -> Program:
+        function = module.functions[name]
+        callees = {callee: program(callee) for node in function.nodes for callee in node.callees}
+        return Program(name, function, objects, kernels[name], callees)
+
+    return {name: program(name) for name in module.functions}

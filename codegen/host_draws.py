@@ -22,13 +22,23 @@ def _in_memory_order(dense: Tensor) -> Tensor:
 def philox(key0: Tensor, key1: Tensor, stream: int, count: int) -> Tensor:
     """The first `count` words of Philox4x32-10, as unsigned numbers in int64."""
     blocks = torch.arange((count + 3) // 4, device=key0.device)
-    low, high = key0 & _LOW, (key0 >> 32) & _LOW
-    a, b, c, d = blocks & _LOW, (blocks >> 32) | (stream << 24), key1 & _LOW, (key1 >> 32) & _LOW
+    return _words(key0, blocks | (stream << 56), key1)[:count]
+
+
+def _eager_words(state: Tensor, threads: int, width: int, count: int) -> Tensor:
+    numbers, blocks = torch.arange((count + 3) // 4, device=state.device), width // 4
+    vectors = numbers // blocks
+    return _words(state[0], (state[1] >> 2) + vectors // threads * blocks + numbers % blocks, vectors % threads)[:count]
+
+
+def _words(key: Tensor, lower: Tensor, upper: Tensor) -> Tensor:
+    """Four words for each counter, whose halves are `lower` and `upper`."""
+    low, high, a, b, c, d = (word & _LOW for whole in (key, lower, upper) for word in (whole, whole >> 32))
     for _ in range(_ROUNDS):
         first, second = a * _MULTIPLIERS[0], c * _MULTIPLIERS[1]  # they wrap, which keeps all 64 bits
         a, b, c, d = ((second >> 32) & _LOW) ^ b ^ low, second & _LOW, ((first >> 32) & _LOW) ^ d ^ high, first & _LOW
         low, high = (low + _KEY_STEPS[0]) & _LOW, (high + _KEY_STEPS[1]) & _LOW
-    return torch.stack([a, b, c, d], 1).view(-1)[:count]
+    return torch.stack([a, b, c, d], 1).view(-1)
 
 
 def draw(result: Tensor, state: Tensor, counter: int, *bounds: int, distribution: str) -> None:
@@ -43,7 +53,10 @@ def draw(result: Tensor, state: Tensor, counter: int, *bounds: int, distribution
         source = wide(2 * stream) if bits > 32 else word(stream)
         return (source & (1 << bits) - 1).to(math_type(dtype)) * 2.0**-bits
 
-    if distribution == "uniform":
+    if distribution == "eager_mask":
+        threads, width, threshold = counter, *bounds
+        values = _eager_words(state, threads, width, result.numel()) < threshold
+    elif distribution == "uniform":
         values = uniform(result.dtype, 0)
     elif distribution == "normal":
         dtype = math_type(result.dtype)

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fusecut.codegen import host_draws, host_support
+from fusecut.codegen import host_draws, host_loop, host_support
 from fusecut.dialects import expr, facts, graph
 from fusecut.dialects.expr import Expr
 from fusecut.dialects.facts import Kind
@@ -33,10 +33,15 @@ _files = count()
 
 
 def write_function(
-    name: str, function: Graph, objects: Sequence[Any], kernels: Mapping[Node, Any], trusts_arguments: bool
+    name: str,
+    function: Graph,
+    objects: Sequence[Any],
+    kernels: Mapping[Node, Any],
+    trusts_arguments: bool,
+    callees: Mapping[str, Any] | None = None,
 ) -> tuple[str, Callable[[list[Any]], list[Any]]]:
     """The source and the function. Unless it `trusts_arguments`, it brings them into their traced layouts."""
-    writer = _Writer(function, objects, kernels)
+    writer = _Writer(function, objects, kernels, callees or {})
     source = writer.source(name, trusts_arguments)
     file = f"<fusecut {name} {next(_files)}>"
     exec(compile(source, file, "exec"), writer.namespace)
@@ -64,8 +69,10 @@ def _shape(layout: Layout) -> str:
 
 
 class _Writer:
-    def __init__(self, function: Graph, objects: Sequence[Any], kernels: Mapping[Node, Any]) -> None:
-        self.function, self.objects, self.kernels = function, objects, kernels
+    def __init__(
+        self, function: Graph, objects: Sequence[Any], kernels: Mapping[Node, Any], callees: Mapping[str, Any]
+    ) -> None:
+        self.function, self.objects, self.kernels, self.callees = function, objects, kernels, callees
         self.nodes = [node for node in function.nodes if not node.is_view]
         self.namespace = dict(host_support.NAMESPACE)
         self.references: dict[int, str] = {}
@@ -80,7 +87,8 @@ class _Writer:
         strict = {output.root for output in visible if isinstance(output, Value)}
         strict.update(output.root for output in self.function.returned() if output.root is not output)
         for node in self.nodes:
-            is_strict = isinstance(node.target, str) or "aliases" in node.attrs
+            # A function checks its own arguments.
+            is_strict = (isinstance(node.target, str) and not node.callees) or "aliases" in node.attrs
             strict.update(operand.root for operand in node.operands if is_strict or not _is_its_root(operand))
         return strict
 
@@ -110,7 +118,9 @@ class _Writer:
                         places.setdefault(str(size), f"{self.names[arg]}.{method}({dim})")
         self.lines += [f"{symbol} = {places[symbol]}" for symbol in sorted(needed)]
         for arg in self.function.args:
-            if arg.attrs.get("role") == "rng":
+            if arg.attrs.get("role") == "rng" and arg.kind == "journal":
+                self.lines.append(f"{self.define(arg)} = {self.reference(rng.new_journal)}()")
+            elif arg.attrs.get("role") == "rng":
                 device = self.reference(torch.device(arg.layout.device))
                 self.lines.append(f"{self.define(arg)} = {self.reference(rng.next_state)}({device})")
             elif not trusted:
@@ -131,7 +141,7 @@ class _Writer:
         self.free(dying.get(None, []))
         for node in self.nodes:
             self.hold_device(node)
-            self.node(node)
+            (self.journaled if node.attrs.get("journaled") else self.node)(node)
             self.free(dying.get(node, []))
         outputs = [
             self.view(o) if isinstance(o, Value) and o.root is not o else self.text(o) for o in self.function.outputs
@@ -202,14 +212,49 @@ class _Writer:
         self.lines += [
             "try:",
             f"    assert_layout({name}, {shape})",
-            f"    if {name}.dtype is not {dtype}: raise AssertionError",
+            f"    if {name}.dtype is not {dtype} or is_lazy({name}): raise AssertionError",
             "except AssertionError:",
             f"    {name} = conform({name}, {shape}, {dtype}, {self.reference(what)})",
         ]
 
+    def journaled(self, node: Node) -> None:
+        device = self.reference(torch.device(node.result.layout.device))
+        self.lines.append(
+            f"with {self.reference(rng.journaled)}({', '.join(map(self.text, node.args[-2:]))}, {device}):"
+        )
+        start = len(self.lines)
+        self.node(node)
+        self.lines[start:] = [f"    {line}" for line in self.lines[start:]]
+
+    def counter(self, node: Node) -> None:
+        path = [*map(self.text, node.args), str(int(node.attrs["value"]))]
+        if all(step.isdigit() for step in path):
+            self.names[node.result] = str(rng.counter(*map(int, path))) if node.args else path[0]
+        else:
+            self.lines.append(f"{self.define(node.result)} = {self.reference(rng.counter)}({', '.join(path)})")
+
+    def control(self, node: Node) -> None:
+        first, *second = (self.reference(self.callees[name], "function") for name in node.callees)
+        operands = node.args[node.target == graph.COND :]
+        if node.target == graph.WHILE:
+            settings = f"{len(node.results)}, {bool(node.attrs.get('stacks'))}"
+            call = f"{self.reference(host_loop.run_loop)}({first}, {second[0]}, {self.text(operands)}, {settings})"
+        else:
+            callee = f"({first} if {self.text(node.args[0])} else {second[0]})" if second else first
+            call = f"{callee}({self.text(operands)})"
+        self.lines.append(f"[{', '.join(map(self.define, node.results))}] = {call}")
+        for result in node.results:
+            self.conform(result, f"a result of {node.name}")
+
     def node(self, node: Node) -> None:
         if node.target == graph.COUNTER:
-            self.names[node.result] = str(int(node.attrs["value"]))
+            self.counter(node)
+        elif node.callees:
+            self.control(node)
+        elif node.target == graph.RESERVE:
+            device = self.reference(torch.device(node.result.layout.device))
+            advance = self.text(node.args[0])
+            self.lines.append(f"{self.define(node.result)} = {self.reference(rng.reserve)}({device}, {advance})")
         elif node.target == graph.CONSTANT:
             self.names[node.result] = self.reference(self.objects[node.attrs["object"]])
         elif node.target == graph.WRITE_BACK:

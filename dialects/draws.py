@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from bisect import bisect_left
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fusecut.dialects import expr, terms
-from fusecut.dialects.graph import Node
+from fusecut.dialects.expr import Size
+from fusecut.dialects.graph import Node, Value
 from fusecut.dialects.indexing import Index
 from fusecut.dialects.terms import Term, apply
 
@@ -21,6 +23,8 @@ def draw(at: Elements, node: Node, index: Index) -> Term:
     state, counter, *bounds = node.args
     layout, distribution = node.result.layout, node.attrs["distribution"]
     position = expr.dot(index, layout.strides)
+    if distribution == "eager_mask":
+        return _eager_mask(at, position, *node.args)
     key = (at.load(state, [0]), at.load(state, [1]) + at.broadcast(counter, (), torch.int64))
 
     def word(stream: int) -> Term:
@@ -42,3 +46,24 @@ def draw(at: Elements, node: Node, index: Index) -> Term:
         return apply("sqrt", apply("log", 1 - uniform(dtype, 0)) * -2) * apply("cos", uniform(dtype, 1) * math.tau)
     low, high = (at.broadcast(bound, (), torch.int64) for bound in bounds)
     return low + apply("rem", wide(0) & (1 << 63) - 1, high - low)
+
+
+def _eager_mask(at: Elements, position: Size, state: Value, threads: int, width: int, threshold: int) -> Term:
+    """Whether PyTorch's CUDA dropout keeps an element, when each of its `threads` takes `width` at a time."""
+    grid = (terms.const(number, torch.int32) for number in (threads, width))
+    word = at.addressed("philox", torch.int32, None, position, at.load(state, [0]), at.load(state, [1]), *grid)
+    return apply("xor", word, 1 << 31) < threshold - (1 << 31)  # an unsigned comparison
+
+
+def eager_threshold(p: float) -> int:
+    """The first word that eager drops: it keeps an element if cuRAND's float in (0, 1] is below `1 - p`."""
+    return bisect_left(range(1 << 32), single(1 - p), key=lambda word: single(single(word) * 2.0**-32 + 2.0**-33))
+
+
+def eager_advance(elements: Any, threads: int, unit: int) -> Any:
+    return expr.ceildiv(elements, threads * unit) * unit
+
+
+def single(number: float) -> float:
+    """`number` rounded to float32."""
+    return terms.const(number, torch.float32).data

@@ -23,12 +23,18 @@ UPDATE = "fusecut.update"
 CLONE = "fusecut.clone"
 WRITE_BACK = "fusecut.write_back"
 CALL = "fusecut.call"
+INVOKE = "fusecut.invoke"
+COND = "fusecut.cond"
+WHILE = "fusecut.while"
 CONSTANT = "fusecut.constant"
 RNG_STATE = "fusecut.rng_state"
+RESERVE = "fusecut.reserve"
 COUNTER = "fusecut.counter"
 DRAW = "fusecut.draw"
 PACK_BITS = "fusecut.pack_bits"
 UNPACK_BITS = "fusecut.unpack_bits"
+# The ops that call functions of the module, and the attributes that name those.
+CALLEES = {INVOKE: ("callee",), COND: ("then", "otherwise"), WHILE: ("condition", "step")}
 
 
 class Source(NamedTuple):
@@ -40,7 +46,7 @@ class Source(NamedTuple):
 
 
 class Value:
-    """An SSA value. `kind` is tensor, rng, int, float, bool or any; the first two have a layout."""
+    """An SSA value. `kind` is tensor, rng, journal, int, float, bool or any; the first three have a layout."""
 
     __slots__ = ("attrs", "kind", "layout", "node")
     layout: Layout
@@ -110,6 +116,10 @@ class Node:
     @property
     def operands(self) -> list[Value]:
         return [leaf for leaf in leaves(self.args) if isinstance(leaf, Value)]
+
+    @property
+    def callees(self) -> list[str]:
+        return [self.attrs[name] for name in CALLEES.get(self.target, ())]
 
     @property
     def is_backward(self) -> bool:
@@ -190,6 +200,19 @@ class Graph:
 @dataclass(eq=False)
 class Module:
     functions: dict[str, Graph]
+
+    def called(self) -> dict[str, Graph]:
+        """The functions that other functions call."""
+        names = {name for function in self.functions.values() for node in function.nodes for name in node.callees}
+        return {name: function for name, function in self.functions.items() if name in names}
+
+    def copy(self) -> Module:
+        return Module({name: function.copy() for name, function in self.functions.items()})
+
+
+def new_journal() -> Value:
+    """It grows as the program runs, so its type gives it no size."""
+    return Value(Layout.contiguous([0], torch.uint8, "cpu"), "journal")
 
 
 def leaves(args: Iterable[Any]) -> list[Any]:

@@ -19,7 +19,12 @@ class Rng(Fusecut.Type, name="rng"):
     """A Philox key and a base counter, as two 64-bit words in device memory."""
 
 
+class Journal(Fusecut.Type, name="journal"):
+    """Where PyTorch's generator stood before each of its own draws, by counter."""
+
+
 CAST = "builtin.unrealized_conversion_cast"
+JOURNALED = "fusecut.journaled"
 # Ops whose first operand stands apart from their variadic list.
 WITH_LEADING_OPERAND = ("fusecut.update", "fusecut.write_back", "fusecut.draw")
 
@@ -128,6 +133,47 @@ class Call(_Op, name="call"):
         return self.missing("object", "name")
 
 
+class _Calling(_Op):
+    def mismatch(self, attribute: str, skipped: int = 0, results: int | None = None) -> str | None:
+        """Why the function that `attribute` names cannot take the operands after `skipped` and give `results`."""
+        if problem := self.missing(attribute):
+            return problem
+        name = getattr(self.attributes[f"fusecut.{attribute}"], "value", None)
+        functions = (each.attributes for each in self.operation.parent.parent.regions[0].blocks[0].operations)
+        callee = next((each for each in functions if "sym_name" in each and each["sym_name"].value == name), None)
+        if callee is None:
+            return f"calls @{name}, which is not in the module"
+        signature = callee["function_type"].value
+        if len(signature.inputs) != len(flat_types(self.operands)) - skipped:
+            return f"needs one operand for each argument of @{name}"
+        returned = [len(signature.results)]
+        if "fusecut.forward_outputs" in callee:  # a call of a joint function gives only the gradients
+            returned.append(returned[0] - callee["fusecut.forward_outputs"].value)
+        wanted = len(flat_types(self.results)) if results is None else results
+        return None if wanted in returned else f"needs {wanted} result(s) from @{name}"
+
+
+class Invoke(_Calling, name="invoke"):
+    """Calls the function `callee`. A call and its gradient's have the same counter as operand number `path`."""
+
+    def problem(self) -> str | None:
+        return self.mismatch("callee")
+
+
+class Cond(_Calling, name="cond"):
+    """Calls `then` or `otherwise` on the other operands, as the first is true or not."""
+
+    def problem(self) -> str | None:
+        return self.mismatch("then", 1) or self.mismatch("otherwise", 1)
+
+
+class While(_Calling, name="while"):
+    """While `condition` holds, replaces the first operands by the results of `step`. `stacks` keeps all of those."""
+
+    def problem(self) -> str | None:
+        return self.mismatch("condition", results=1) or self.mismatch("step")
+
+
 class View(_Op, name="view"):
     """The elements of its operand that the result's layout selects."""
 
@@ -159,17 +205,44 @@ class WriteBack(_LedOp, name="write_back"):
 
 
 class RngState(_Op, name="rng_state"):
-    """Stands for the state that each call takes from PyTorch's generator, until it is lifted to an argument."""
+    """Stands for the state, or the journal, that each call starts with, until it is lifted to an argument."""
 
     def problem(self) -> str | None:
-        return self.miscounted(0, 1) or (None if isinstance(self.result.type, Rng) else "must give a '!fusecut.rng'")
+        if problem := self.miscounted(0, 1):
+            return problem
+        return None if isinstance(self.result.type, Rng | Journal) else "must give a '!fusecut.rng'"
+
+
+class Journaled(_Op, name="journaled"):
+    """PyTorch's random op `name`, with a journal and a counter after its own operands.
+
+    It draws from the generator the first time that it runs, and gives the same numbers every time after.
+    """
+
+    def problem(self) -> str | None:
+        types = flat_types(self.operands)
+        if len(types) < 2 or not isinstance(types[-2], Journal) or "name" not in self.attributes:
+            return "needs a 'name', and a '!fusecut.journal' and a counter as its last operands"
+        return self.missing("journaled")
+
+
+class Reserve(_Op, name="reserve"):
+    """The seed and offset of PyTorch's CUDA generator, which then advances by the first operand, as in eager."""
+
+    def problem(self) -> str | None:
+        if problem := self.miscounted(3 if "fusecut.journaled" in self.attributes else 1, 1):
+            return problem
+        return None if isinstance(self.result.type, Rng) else "must give a '!fusecut.rng'"
 
 
 class Counter(_Op, name="counter"):
-    """Tells one draw from another. It reaches a kernel as an argument, so equal layers share their kernels."""
+    """Tells one draw or call from another: its `value`, or a hash of that and its operands.
+
+    It reaches a kernel as an argument, so equal layers share their kernels.
+    """
 
     def problem(self) -> str | None:
-        return self.miscounted(0, 1) or self.missing("value")
+        return self.miscounted(None, 1) or self.missing("value")
 
 
 class Draw(_LedOp, name="draw"):

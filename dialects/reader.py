@@ -13,7 +13,7 @@ from fusecut.dialects import expr, facts, graph
 from fusecut.dialects.context import ELEMENT_TYPES, ENUM_CODES
 from fusecut.dialects.graph import Graph, Module, Node, Source, Value, overload_named
 from fusecut.dialects.layout import Layout
-from fusecut.dialects.ops import CAST, flat_types
+from fusecut.dialects.ops import CAST, JOURNALED, flat_types
 
 _DTYPES = {text: dtype for dtype, text in ELEMENT_TYPES.items()}
 _LITERALS = ("torch.constant.", "torch.prim.ListConstruct", "fusecut.size")
@@ -86,6 +86,8 @@ def _value(type_: ir.Type, layout: str, attrs: dict[str, Any] | None = None) -> 
     text = str(type_)
     if text == "!fusecut.rng":
         return Value(Layout.parse(layout, (2,), torch.int64), "rng", attrs)
+    if text == "!fusecut.journal":
+        return Value(graph.new_journal().layout, "journal", attrs)
     if not text.startswith("!torch.vtensor"):
         kind = text.removeprefix("!torch.")
         return Value(kind if kind in ("int", "float", "bool") else "any", attrs=attrs)
@@ -100,7 +102,7 @@ def _value(type_: ir.Type, layout: str, attrs: dict[str, Any] | None = None) -> 
 
 
 def _name(op: ir.Operation) -> str:
-    return op.attributes["name"].value if op.name == "torch.operator" else op.name
+    return op.attributes["name"].value if op.name in ("torch.operator", JOURNALED) else op.name
 
 
 def _target(name: str) -> Any:
@@ -144,7 +146,8 @@ def _node(op: ir.Operation, args: list[Any], values: dict[ir.Value, Any]) -> Nod
     results = [_value(type_, layout) for type_, layout in zip(types, layouts)]
     target = _target(_name(op))
     body = _block(op.regions[0].blocks[0], [arg.twin() for arg in args], values) if target == graph.GROUP else None
-    args = _with_enums(_target(attrs["op"]) if target == graph.UPDATE else target, args)
+    own = len(args) - 2 * bool(attrs.get("journaled"))
+    args[:own] = _with_enums(_target(attrs["op"]) if target == graph.UPDATE else target, args[:own])
     return Node(target, args, results, attrs, _source(op), body)
 
 

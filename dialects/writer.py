@@ -10,9 +10,9 @@ from torch_mlir import ir
 
 from fusecut.dialects.context import ELEMENT_TYPES, ENUM_CODES
 from fusecut.dialects.expr import Expr
-from fusecut.dialects.graph import Graph, Module, Node, Source, Value, frozen
+from fusecut.dialects.graph import CALLEES, Graph, Module, Node, Source, Value, frozen
 from fusecut.dialects.layout import Layout
-from fusecut.dialects.ops import CAST, WITH_LEADING_OPERAND
+from fusecut.dialects.ops import CAST, JOURNALED, WITH_LEADING_OPERAND
 
 _CODES = {member: code for members in ENUM_CODES.values() for member, code in members.items()}
 # Whether torch-mlir's own definition of an op accepts these operand and result types.
@@ -51,7 +51,7 @@ def _tensor_type(layout: Layout) -> ir.Type:
 def _type_of(value: Value) -> ir.Type:
     if value.kind == "tensor":
         return _tensor_type(value.layout)
-    return _type("!fusecut.rng" if value.kind == "rng" else f"!torch.{value.kind}")
+    return _type(f"!{'fusecut' if value.layout else 'torch'}.{value.kind}")
 
 
 @cache
@@ -152,12 +152,14 @@ class _FunctionWriter:
         operands = [self.operand(arg, at) for arg in node.args]
         results = [_type_of(result) for result in node.results]
         attributes = _attributes(node.attrs)
+        for name in CALLEES.get(node.target, ()):
+            attributes[f"fusecut.{name}"] = ir.FlatSymbolRefAttr.get(node.attrs[name])
         if (layouts := _layouts_attribute(tuple(result.layout for result in node.results))) is not None:
             attributes["fusecut.layout"] = layouts
 
         inputs = [operand.type for operand in operands]
         unpacked = results
-        if isinstance(node.target, str):
+        if isinstance(node.target, str) or "journaled" in node.attrs:
             leading = int(node.target in WITH_LEADING_OPERAND)
             operands[leading:] = _packed(operands[leading:], at)
             results = [ir.TupleType.get_tuple(results)] if _are_mixed(results) else results
@@ -168,6 +170,8 @@ class _FunctionWriter:
 
         if isinstance(node.target, str):
             op = create(node.target)
+        elif "journaled" in node.attrs:
+            op = create(JOURNALED, name=_attribute(f"torch.{node.target}".removesuffix(".default")))
         else:
             name = f"torch.{node.target}".removesuffix(".default")
             key = (name, *inputs, None, *results)

@@ -20,10 +20,10 @@ from torch.fx import GraphModule
 
 from fusecut.dialects import graph
 from fusecut.dialects.graph import Graph
-from fusecut.frontend import hazards, thin
+from fusecut.frontend import hazards, sites, thin
 from fusecut.frontend.examples import Examples, storage_of
 from fusecut.frontend.executable import Executable, omitting_tangents
-from fusecut.frontend.importer import import_graph
+from fusecut.frontend.importer import import_module
 from fusecut.pipelines.options import Options
 
 
@@ -34,21 +34,23 @@ class Session:
         self.gm, self.example_inputs, self.options = gm, example_inputs, options
         # The positions of the inputs that the graph may write.
         self.written: set[int] = set()
-        # Regions are partitioned before the graph that calls them.
-        self.outermost: Executable | None = None
+        self.executable: Executable | None = None
         self.is_traced = False
 
     def compile(self) -> Callable[..., Any]:
         hazards.check_detached_writes(self.gm)
+        hazards.check_destinations(self.gm)
         writes_scalars = hazards.protect_scalar_writes(self.gm)
         try:
-            compiled = aot_autograd(
+            compile_ = aot_autograd(
                 fw_compiler=thin.unwrap,
                 bw_compiler=thin.unwrap,
                 inference_compiler=self.inference,
                 partition_fn=self.partition,
                 keep_inference_input_mutations=True,
-            )(self.gm, self.example_inputs)
+            )
+            with sites.named(self.gm):
+                compiled = compile_(self.gm, self.example_inputs)
         except TensorifyScalarRestartAnalysis:
             if not writes_scalars:
                 raise
@@ -60,16 +62,16 @@ class Session:
             reason = f"AOTAutograd cannot trace it: {type(error).__name__}: {error}".partition("\n")[0]
             warnings.warn(f"fusecut runs a graph uncompiled, because {reason}", stacklevel=1)
             raise hazards.Uncompilable(reason) from None
-        if not self.outermost:
+        if not self.executable:
             return compiled
-        self.outermost.replay_where_it_pays()
-        return omitting_tangents(compiled) if self.outermost.omits_tangents else compiled
+        self.executable.replay_where_it_pays()
+        return omitting_tangents(compiled) if self.executable.omits_tangents else compiled
 
     def inference(self, gm: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         self.is_traced, examples = True, _examples_of(gm)
-        function = import_graph(gm, examples, self.options)
-        self.note_writes(gm, function)
-        self.outermost = executable = Executable("forward", function, examples.objects, self.options, plain=False)
+        module = import_module(gm, examples, self.options)
+        self.note_writes(gm, module.functions["forward"])
+        self.executable = executable = Executable(module, examples.objects, self.options, plain=False)
         return thin.boxed(lambda args: executable.forward(args))
 
     def partition(
@@ -81,7 +83,8 @@ class Session:
         static_lifetime_input_indices: Sequence[int] | None = None,
     ) -> tuple[GraphModule, GraphModule]:
         self.is_traced, examples = True, _examples_of(gm)
-        function = import_graph(gm, examples, self.options, num_fwd_outputs)
+        module = import_module(gm, examples, self.options, num_fwd_outputs)
+        function = module.functions["joint"]
         self.note_writes(gm, function)
         placeholders = zip(function.args, gm.graph.find_nodes(op="placeholder"))
         inputs = [arg for arg, node in placeholders if not thin.is_tangent(node) and "token" not in node.name]
@@ -90,8 +93,8 @@ class Session:
                 inputs[position].attrs["role"] = "parameter"
         tangents = filter(thin.is_tangent, gm.graph.find_nodes(op="placeholder"))
         plain = all(isinstance(node.meta.get("desc"), TangentAOTInput) for node in tangents)
-        self.outermost = Executable("joint", function, examples.objects, self.options, plain)
-        return thin.halves(gm, self.outermost, examples)
+        self.executable = Executable(module, examples.objects, self.options, plain)
+        return thin.halves(gm, self.executable, examples)
 
     def note_writes(self, gm: GraphModule, function: Graph) -> None:
         """Finds the inputs that the graph writes, or returns new values for, and refuses what cannot be compiled."""

@@ -38,14 +38,11 @@ def _are_strided(bases: list[Any] | None) -> bool:
 
 
 def _has_effects(args: list[Any]) -> bool:
-    """Whether a subgraph draws random numbers or writes, so that the call must keep its place."""
+    """Whether a subgraph draws random numbers, so that the call must keep its place."""
     roots = [arg for arg in pytree.tree_leaves(args) if isinstance(arg, torch.fx.GraphModule)]
     graphs = [module.graph for root in roots for module in root.modules() if isinstance(module, torch.fx.GraphModule)]
     targets = {node.target for graph in graphs for node in graph.nodes if node.op == "call_function"}
-    return any(
-        torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) or hasattr(target, "program")
-        for target in targets
-    )
+    return any(torch.Tag.nondeterministic_seeded in getattr(target, "tags", ()) for target in targets)
 
 
 def _updating(

@@ -8,16 +8,15 @@ from typing import Any
 import torch
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 
-from fusecut.codegen.host import Program, build_programs
-from fusecut.dialects import graph
+from fusecut.codegen.host import build_programs
 from fusecut.dialects.context import compiling
-from fusecut.dialects.graph import Graph, Module, Value, leaves
+from fusecut.dialects.graph import Module
 from fusecut.frontend import record
-from fusecut.pipelines import absent_tangents
+from fusecut.frontend.replay import replayed
+from fusecut.pipelines import absent_tangents, regions
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.pipeline import AFTER_THE_CUT, PIPELINE, run_passes, to_mlir
-from fusecut.runtime.cuda_graphs import Replayer
 
 
 class Executable:
@@ -26,9 +25,10 @@ class Executable:
     forward: Callable[[list[Any]], list[Any]]
     backward: Callable[[list[Any]], list[Any]]
 
-    def __init__(self, name: str, function: Graph, objects: Sequence[Any], options: Options, plain: bool) -> None:
+    def __init__(self, module: Module, objects: Sequence[Any], options: Options, plain: bool) -> None:
         """`plain` says that autograd's tangents reach backward one for one, so that it can do without some."""
         self.objects, self.options, self.dump = objects, options, Dump.from_environment()
+        function = module.functions.get("joint") or module.functions["forward"]
         tangents = [arg for arg in function.args if arg.attrs.get("role") == "tangent"]
         self.tangents = len(tangents)
         self.omits_tangents = plain and len(tangents) > 1 and all(map(absent_tangents.can_fill, tangents))
@@ -38,10 +38,10 @@ class Executable:
 
         def specialize(module: Module) -> None:
             if self.omits_tangents:
-                self.general = module.functions["backward"]
+                self.general, self.callees = module.functions["backward"], Module(module.called()).copy().functions
                 module.functions["backward"] = absent_tangents.without_tangents(self.general, expected)
 
-        self.compiled = self._lower(Module({name: function}), PIPELINE, specialize)
+        self.compiled = self._lower(module, PIPELINE, specialize)
         record.compiled(self.compiled)
         programs = self.compiled.programs
         self.forward = programs["forward"].run
@@ -60,30 +60,20 @@ class Executable:
     def _specialized_backward(self, args: list[Any]) -> list[Any]:
         absent = tuple(number for number, tangent in enumerate(args[-self.tangents :]) if tangent is None)
         if absent not in self.specialized:
-            module = Module({"backward": absent_tangents.without_tangents(self.general, absent)})
+            backward = absent_tangents.without_tangents(self.general, absent)
+            module = regions.finish(Module({"backward": backward}), self.callees)
             self.specialized[absent] = program = self._lower(module, AFTER_THE_CUT).programs["backward"]
             self.compiled.module.functions["backward"], self.compiled.programs["backward"] = program.graph, program
         return self.specialized[absent].run(args)
 
     def replay_where_it_pays(self) -> None:
         """Puts CUDA graphs behind `forward` and `backward`, if both only queue work on one GPU."""
-        programs = self.compiled.programs
-        devices = {program.gpu for program in programs.values()}
-        if self.options.cuda_graphs and len(devices) == 1 and (device := devices.pop()) is not None:
-            runs = self.forward, self.backward if "backward" in programs else None
-            outputs = programs["forward"].graph.attrs.get("forward_outputs")
-            replayer = Replayer(runs, outputs, self.tangents, _written(programs["forward"]), device)
-            self.forward, self.backward = replayer.forward, replayer.backward
-
-
-def _written(program: Program) -> set[int]:
-    """The positions of the arguments that a program writes."""
-    written: set[Value] = set()
-    for node in program.graph.nodes:
-        operands = leaves(node.args)
-        positions = [0] if node.target == graph.WRITE_BACK else node.attrs.get("writes", ())
-        written.update(operands[position].root for position in positions if position >= 0)
-    return {position for position, arg in enumerate(program.graph.args) if arg in written}
+        # A pool holds its peak for good, and the copies of its results come on top: more than a budget allows.
+        if self.options.cuda_graphs and self.options.memory_budget is None:
+            runs = self.forward, self.backward if "backward" in self.compiled.programs else None
+            self.forward, backward = replayed(self.compiled.programs, runs, self.objects)
+            if backward:
+                self.backward = backward
 
 
 def omitting_tangents(compiled: Callable[..., Any]) -> Callable[..., Any]:

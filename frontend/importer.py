@@ -14,9 +14,9 @@ from torch import fx
 from fusecut.dialects import graph
 from fusecut.dialects.expr import Expr
 from fusecut.dialects.facts import KERNEL_DTYPES
-from fusecut.dialects.graph import Graph, Source, Value
+from fusecut.dialects.graph import Graph, Module, Source, Value
 from fusecut.dialects.writer import is_literal
-from fusecut.frontend import calls
+from fusecut.frontend import calls, control, eager_dropout, sites
 from fusecut.frontend.builder import Builder, plain
 from fusecut.frontend.decompose import Decomposer
 from fusecut.frontend.examples import Examples
@@ -31,8 +31,30 @@ _NUMBERS = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 def import_graph(gm: fx.GraphModule, examples: Examples, options: Options, forward_outputs: int | None = None) -> Graph:
-    """With `forward_outputs`, `gm` is a joint graph whose other outputs are gradients."""
-    return _Importer(gm, examples, options, forward_outputs).function()
+    """The one function of a graph that has no regions, branches or loops."""
+    (function,) = import_module(gm, examples, options, forward_outputs).functions.values()
+    return function
+
+
+def import_module(
+    gm: fx.GraphModule, examples: Examples, options: Options, forward_outputs: int | None = None
+) -> Module:
+    """`@forward` and what it calls. With `forward_outputs`, `@joint`, whose other outputs are gradients."""
+    decomposer = Decomposer(examples, options)
+
+    def import_body(body: fx.GraphModule, path: int, is_gradient: bool) -> Graph:
+        placeholders, outputs = body.graph.find_nodes(op="placeholder"), outputs_of(body)
+        importer = _Importer(body, decomposer, callees, placeholders[path])
+        if not is_gradient:
+            return importer.function(outputs, None, [])
+        # A region's gradient returns one entry for each operand of forward, and then forward's results.
+        gradients, results = outputs[: path + 1], outputs[path + 1 :]
+        return importer.function([*results, *gradients], len(results), placeholders[path + 1 :])
+
+    callees = control.Callees(examples, import_body)
+    tangents = list(filter(is_tangent, gm.graph.find_nodes(op="placeholder")))
+    function = _Importer(gm, decomposer, callees, None).function(outputs_of(gm), forward_outputs, tangents)
+    return Module({"forward" if forward_outputs is None else "joint": function, **callees.functions})
 
 
 @lru_cache(maxsize=1 << 12)
@@ -43,49 +65,65 @@ def source_of(stack_trace: str | None) -> Source | None:
     return (outside or frames)[-1] if frames else None
 
 
-def _backward_nodes(gm: fx.GraphModule, forward_outputs: int) -> set[fx.Node]:
-    needed = {output for output in outputs_of(gm)[:forward_outputs] if isinstance(output, fx.Node)}
+def _backward_nodes(gm: fx.GraphModule, results: list[Any], tangents: list[fx.Node]) -> set[fx.Node]:
+    needed = {output for output in results if isinstance(output, fx.Node)}
     for node in reversed(gm.graph.nodes):
         if node in needed or node.meta.get("partitioner_tag") == "must_be_in_forward":
             needed.update(node.all_input_nodes)
-    backward: set[fx.Node] = set()
+    backward = set(tangents)
     tags = [node.meta.get("partitioner_tag") for node in gm.graph.nodes]
     end_of_forward = max((position for position, tag in enumerate(tags) if tag == "is_forward"), default=len(tags))
     for position, (node, tag) in enumerate(zip(gm.graph.nodes, tags)):
         # The backward of an `autograd.Function` carries no tags.
-        is_late = tag is None and position > end_of_forward and node.op != "placeholder"
+        is_late = tag is None and position > end_of_forward
         tagged = is_late or tag in ("is_backward", "must_be_in_backward")
-        if node not in needed and (tagged or is_tangent(node) or not backward.isdisjoint(node.all_input_nodes)):
+        if (
+            node not in needed
+            and node.op != "placeholder"
+            and (tagged or not backward.isdisjoint(node.all_input_nodes))
+        ):
             backward.add(node)
     return backward
 
 
 class _Importer:
-    def __init__(self, gm: fx.GraphModule, examples: Examples, options: Options, forward_outputs: int | None) -> None:
-        self.gm, self.examples, self.forward_outputs = gm, examples, forward_outputs
-        self.decomposer = Decomposer(examples, options)
-        self.builder = Builder(examples)
-        self.backward = set() if forward_outputs is None else _backward_nodes(gm, forward_outputs)
+    def __init__(
+        self, gm: fx.GraphModule, decomposer: Decomposer, callees: control.Callees, path: fx.Node | None
+    ) -> None:
+        self.gm, self.examples, self.decomposer, self.callees, self.path = (
+            gm,
+            decomposer.examples,
+            decomposer,
+            callees,
+            path,
+        )
+        self.builder = Builder(self.examples)
+        self.scopes = control.Scopes(self.builder)
+        self.is_joint = False
+        self.backward: set[fx.Node] = set()
         self.imported: dict[fx.Node, Any] = {}
         # Arithmetic on numbers is redone in the half that needs it, rather than saved.
         self.arithmetic: dict[tuple[fx.Node, bool], Value] = {}
 
-    def function(self) -> Graph:
+    def function(self, outputs: list[Any], forward_outputs: int | None, tangents: list[fx.Node]) -> Graph:
+        if forward_outputs is not None:
+            self.is_joint, self.backward = True, _backward_nodes(self.gm, outputs[:forward_outputs], tangents)
         args = [self.argument(node) for node in self.gm.graph.find_nodes(op="placeholder")]
         for node in self.gm.graph.nodes:
             if node.op in ("get_attr", "call_function"):
                 self.builder.attrs, self.builder.source = self.attributes(node), source_of(node.stack_trace)
                 self.imported[node] = self.constant(node) if node.op == "get_attr" else self.call(node)
         self.builder.attrs = {}
-        outputs = [self.output(output) for output in outputs_of(self.gm)]
-        attrs = {} if self.forward_outputs is None else {"forward_outputs": self.forward_outputs}
+        outputs = [self.output(output) for output in outputs]
+        attrs = {} if forward_outputs is None else {"forward_outputs": forward_outputs}
         return Graph(args, self.builder.nodes, outputs, attrs)
 
     def argument(self, node: fx.Node) -> Value:
         example = node.meta.get("val")
-        value = self.builder.new(example)
+        value = Value("int") if node is self.path else self.examples.value(example)
+        self.builder.known[value] = example
         size = self.examples.size(example) if isinstance(example, torch.SymInt) else None
-        if is_tangent(node):
+        if node in self.backward:
             value.attrs["role"] = "tangent"
         elif isinstance(size, Expr) and str(size) in self.examples.sym_ints:
             value.attrs["size"] = str(size)
@@ -100,7 +138,7 @@ class _Importer:
         if node in self.backward:
             return {"origin": "backward"}
         attrs: dict[str, Any] = {}
-        if (policy := node.meta.get("recompute")) is not None and self.forward_outputs is not None:
+        if (policy := node.meta.get("recompute")) is not None and self.is_joint:
             name = getattr(policy, "name", "").lower()
             attrs["policy"] = name if name in _POLICIES else "must_save"
             if node.meta.get("ac_graph_id") is not None:
@@ -115,7 +153,7 @@ class _Importer:
 
     def literal(self, node: Any) -> Any:
         """The number that a tensor was made from, as by `torch.tensor(2)` or `x[0] = 2`."""
-        found = operator.attrgetter(node.target)(self.gm) if node.op == "get_attr" else None
+        found: Any = operator.attrgetter(node.target)(self.gm) if node.op == "get_attr" else None
         if type(found) is not torch.Tensor or found.dim() or found.is_meta or found.dtype not in KERNEL_DTYPES:
             return None
         with torch.utils._python_dispatch._disable_current_modes():
@@ -151,9 +189,26 @@ class _Importer:
         args, kwargs = self.arguments(node)
         if target is aten.copy_.default and args[0].node is None:
             return self.write_back(node, *args[:2])
+        if target in (sites.SITE, sites.ENTER, sites.LEAVE):
+            return self.scopes.mark(target, args, example)
+        if target in (aten.detach.default, aten.alias.default) and control.is_path(self.builder, args[0]):
+            return args[0]
+        if target is aten.native_dropout.default and (results := self.eager_dropout(args, example)):
+            return results
         if isinstance(target, torch._ops.OpOverload):
-            return self.decomposer.emit(self.builder, target, args, kwargs, example, self.is_alone(node))
-        return calls.emit(self.builder, target, args, kwargs, example)
+            # What a draw gives must not depend on its neighbours.
+            alone = torch.Tag.nondeterministic_seeded not in target.tags and self.is_alone(node)
+            return self.decomposer.emit(self.builder, target, args, kwargs, example, alone)
+        results = self.callees.emit(self.builder, target, args, example)
+        return calls.emit(self.builder, target, args, kwargs, example) if results is None else results
+
+    def eager_dropout(self, args: list[Any], example: Any) -> Any:
+        """Keeps the op, and tells thread-rng how eager's kernel would draw it."""
+        is_wanted = self.decomposer.options.eager_random or eager_dropout.BY_DEFAULT
+        if not is_wanted or (mapping := eager_dropout.mapping_for(*args)) is None:
+            return None
+        self.builder.attrs |= mapping._asdict()
+        return self.builder.op(aten.native_dropout.default, args, example)
 
     def write_back(self, node: fx.Node, argument: Value, source: Value) -> Value:
         if argument.layout.opaque is None and not _is_updated_copy(source, argument):

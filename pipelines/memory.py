@@ -52,8 +52,8 @@ def footprint(module: Module) -> Footprint:
     if "forward" not in module.functions:
         raise ValueError("memory is predicted for @forward and @backward: run min-cut first")
     forward, backward = module.functions["forward"], module.functions.get("backward")
-    owner = owners(forward)
-    timeline = list(_steps("forward", forward, owner, {}, 0, set()))
+    owner, peaks = owners(forward), _Peaks(module)
+    timeline = list(_steps("forward", forward, owner, {}, 0, set(), peaks))
     if backward is None:
         return Footprint(timeline, 0)
 
@@ -66,7 +66,7 @@ def footprint(module: Module) -> Footprint:
     saved = {arg: allocated(storage) for storage, arg in argument_of.items() if storage not in results}
     owner = owners(backward)
     gradients = {owner[output] for output in backward.returned()}
-    timeline += _steps("backward", backward, owner, saved, sum(map(allocated, results)), gradients)
+    timeline += _steps("backward", backward, owner, saved, sum(map(allocated, results)), gradients, peaks)
     return Footprint(timeline, sum(saved.values()))
 
 
@@ -99,6 +99,27 @@ def workspace(node: Node) -> int:
     return 0
 
 
+class _Peaks(dict[str, int]):
+    """The most that each called function allocates at one time, its results included."""
+
+    def __init__(self, module: Module) -> None:
+        self.module = module
+
+    def __missing__(self, name: str) -> int:
+        function = self.module.functions[name]
+        self[name] = max(
+            (step.held for step in _steps(name, function, owners(function), {}, 0, set(), self)), default=0
+        )
+        return self[name]
+
+    def workspace(self, node: Node) -> int:
+        if not node.callees:
+            return workspace(node)
+        peak = max(self[name] for name in node.callees)
+        # A step runs while the results of the one before are still held.
+        return peak if node.target == graph.WHILE else max(0, peak - sum(map(allocated, node.results)))
+
+
 def _unconverted(function: Graph, owner: dict[Value, Value], gradients: Collection[Value]) -> set[Value]:
     """The storages that only wait for an elementwise kernel, such as autocast's conversion, to make them gradients."""
     waiting: dict[Value, bool] = {}
@@ -119,6 +140,7 @@ def _steps(
     saved: dict[Value, int],
     outside: int,
     gradients: set[Value],
+    peaks: _Peaks,
 ) -> Iterator[Step]:
     last_use = {owner[value]: node for node in function.nodes for value in (*node.operands, *node.results)}
     returned = {owner[output] for output in function.returned()}
@@ -133,7 +155,7 @@ def _steps(
                 in_gradients += live[result] if result in gradients else 0
         if not node.is_view:
             exempt = min(in_gradients, allowance)
-            yield Step(name, node, total + workspace(node) - exempt, exempt)
+            yield Step(name, node, total + peaks.workspace(node) - exempt, exempt)
         for value in (*node.operands, *node.results):
             if last_use[storage := owner[value]] is node and storage not in returned and storage in live:
                 in_gradients -= live[storage] if storage in gradients and storage.node else 0

@@ -9,26 +9,57 @@
 
 `@forward` returns its results, the saved tensors and the saved scalars. `@backward` takes the saved scalars, the saved
 tensors and the tangents. Effects stay in their half and in order, and checkpoint policies are constraints.
+
+Each repeated region is split first, in the same way. If a budget cannot be met with those splits, the regions are split
+again to hold as little as they can.
 """
 
 from __future__ import annotations
 
-from fusecut.dialects.graph import Module
-from fusecut.pipelines import planner
+from functools import partial
+
+from fusecut.dialects.graph import Graph, Module
+from fusecut.pipelines import planner, regions, thread_rng
+from fusecut.pipelines.budget import BudgetError
 from fusecut.pipelines.joint import Joint
+from fusecut.pipelines.ladder import Ladder
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.pricing import Prices
 
 
 def run(module: Module, options: Options) -> None:
-    budget = options.memory_budget
-    if "joint" not in module.functions:
-        if budget is not None and "forward" in module.functions:
-            planner.check_within(budget, module, options)
+    has_regions = any("forward_outputs" in function.attrs for function in module.called().values())
+    if options.memory_budget is None or not has_regions:
+        module.functions = _cut(module, options, lean=False).functions
         return
-    prices = Prices(Joint(module.functions["joint"]))
+    try:
+        module.functions = _cut(module.copy(), options, lean=False).functions
+    except BudgetError as first:
+        try:
+            module.functions = _cut(module, options, lean=True).functions
+        except BudgetError as second:
+            raise min(first, second, key=lambda error: error.smallest) from None
+
+
+def _cut(module: Module, options: Options, lean: bool) -> Module:
+    budget, called = options.memory_budget, module.called()
+    halves = {name: function for name, function in module.functions.items() if name not in called}
+    regions.split_regions(module, partial(_cut_region, lean=lean))
+    if joint := halves.pop("joint", None):
+        prices = Prices(Joint(joint))
+        plan = prices.cheapest(prices.avoided)
+        if budget is not None:
+            plan = planner.plan_within(budget, prices, plan, module.functions, options)
+        halves |= prices.split(plan).functions
+    result = regions.finish(Module(halves), module.functions)
+    if joint:
+        thread_rng.drop_unread_journal(result)
+    elif budget is not None and "forward" in halves:
+        planner.check_within(budget, result, options)
+    return result
+
+
+def _cut_region(joint: Graph, lean: bool) -> Module:
+    prices = Prices(Joint(joint))
     plan = prices.cheapest(prices.avoided)
-    if budget is not None:
-        plan = planner.plan_within(budget, prices, plan, options)
-    del module.functions["joint"]
-    module.functions.update(prices.split(plan).functions)
+    return prices.split(list(Ladder(prices, plan))[-1].plan if lean else plan)

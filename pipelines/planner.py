@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
-from fusecut.dialects.graph import Module
-from fusecut.pipelines import memory
+from fusecut.dialects.graph import Graph, Module
+from fusecut.pipelines import memory, regions
 from fusecut.pipelines.budget import BudgetError
 from fusecut.pipelines.joint import Plan
 from fusecut.pipelines.ladder import Ladder, Rung
@@ -40,10 +40,11 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
-def plan_within(budget: int, prices: Prices, default: Plan, options: Options) -> Plan:
+def plan_within(budget: int, prices: Prices, default: Plan, callees: dict[str, Graph], options: Options) -> Plan:
     @cache
     def peak(number: int) -> int:
-        return max(rungs[number].estimate, finished_peak(prices.split(rungs[number].plan), options))
+        module = regions.finish(prices.split(rungs[number].plan), callees)
+        return max(rungs[number].estimate, finished_peak(module, options))
 
     rungs: list[Rung] = []
     unsaved = 0
@@ -68,7 +69,7 @@ def plan_within(budget: int, prices: Prices, default: Plan, options: Options) ->
 
 def check_within(budget: int, module: Module, options: Options) -> None:
     """For a module that leaves nothing to choose, as in inference."""
-    peak = finished_peak(Module({name: function.copy() for name, function in module.functions.items()}), options)
+    peak = finished_peak(module.copy(), options)
     if peak > budget:
         raise BudgetError(budget, peak)
 

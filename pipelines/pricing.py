@@ -31,6 +31,7 @@ _CUDA_FULL_PRECISION_RATE = 0.1
 # A price of memory that outweighs time, as a multiple of what the average byte costs to recompute.
 _DOMINANT = 1000
 _RECOMPUTE_POLICIES = ("must_recompute", "prefer_recompute")
+_STATES = (graph.RNG_STATE, graph.RESERVE)
 
 
 class Prices:
@@ -53,7 +54,7 @@ class Prices:
         # Values that depend on no activation: they can be made again anywhere without starting a chain.
         self.static = {arg for arg in joint.primals if arg.attrs.get("role") == "parameter" or arg.kind != "tensor"}
         for node in joint.early:
-            if (self._is_cheap(node) and self.static.issuperset(joint.reads[node])) or node.target == graph.RNG_STATE:
+            if (self._is_cheap(node) and self.static.issuperset(joint.reads[node])) or node.target in _STATES:
                 self.static.update(node.results)
 
         # Why an op is never recomputed, and why it is recomputed only to meet a budget.
@@ -116,14 +117,10 @@ class Prices:
         return inlined or kind in (Kind.ALLOCATION, Kind.HOST) or _is_alias(node)
 
     def _why_never(self, node: Node) -> str | None:
-        if node.target == graph.RNG_STATE:
+        if node.target in _STATES:
             return "the state that backward replays draws from"
-        if facts.draws_from_generator(node):
-            return "running it again would draw other numbers"
-        if facts.has_effect(node):
-            return "its op has an effect"
-        if self.kinds[node] is None and getattr(node.target, "namespace", None) not in ("aten", "prims"):
-            return "its op is not known to give the same result twice"
+        if reason := why_not_repeatable(node):
+            return reason
         if node.attrs.get("policy") == "must_save" and not _is_alias(node):
             return "the checkpoint policy saves it"
         return None
@@ -133,6 +130,8 @@ class Prices:
             return "the checkpoint policy saves it"
         if self._is_cheap(node):
             return None
+        if node.callees or node.attrs.get("journaled"):
+            return "the result of a region, branch or loop" if node.callees else "the result of a random library call"
         if self.kinds[node] is None:
             self.forbidden[node] = "nothing is known about its op"
         names = {Kind.LIBRARY: "a library call", Kind.REDUCTION: "a reduction", Kind.SCATTER: "a scatter"}
@@ -149,7 +148,8 @@ class Prices:
                     self.forbidden.setdefault(value.node, "an input of a checkpointed region")
 
         # What follows from unrepeatable numbers alone, such as a mask, may be saved in their place.
-        random = {value for node in tagged if facts.draws_from_generator(node) for value in node.results}
+        draws = [node for node in tagged if facts.draws_from_generator(node) and node in self.forbidden]
+        random = {value for node in draws for value in node.results}
         forced = set()
         for node in tagged:
             if joint.reads[node] and random.issuperset(joint.reads[node]):
@@ -232,9 +232,7 @@ class Prices:
             return 0
         machine = cost.machine(layouts[0].device)
         if node not in self.fusable or kind is Kind.SCATTER:
-            moved = sum(value.nbytes for value in (*node.operands, *node.results))
-            seconds = max(moved / machine.bandwidth, _matrix_seconds(node, machine))
-            return (machine.launch + seconds) * machine.bandwidth + sum(value.nbytes for value in node.results)
+            return _call_seconds(node, machine) * machine.bandwidth + sum(value.nbytes for value in node.results)
 
         result = node.result
         elements = expr.example((node.args[0] if kind is Kind.REDUCTION else result).layout.numel)
@@ -253,6 +251,35 @@ class Prices:
             # It is written and read back. Unless the calls can wait for another kernel, its inputs are read twice too.
             total += result.nbytes * (2 if self.deferrable.issuperset(calls) else 3)
         return total
+
+
+def why_not_repeatable(node: Node) -> str | None:
+    """Why running an op a second time could give another result, or be noticed."""
+    if node.attrs.get("journaled") or node.attrs.get("repeatable"):
+        return None
+    if facts.draws_from_generator(node):
+        return "running it again would draw other numbers"
+    if facts.has_effect(node):
+        return "its op has an effect"
+    if facts.kind_of(node) is None and getattr(node.target, "namespace", None) not in ("aten", "prims"):
+        return "its op is not known to give the same result twice"
+    return None
+
+
+def seconds_to_run(function: Graph) -> float:
+    """A rough time for a function that has yet to be fused: its library calls, and one write of every other result."""
+    total = 0.0
+    for node in function.nodes:
+        if not node.is_view and (layout := next((value.layout for value in node.results if value.layout), None)):
+            machine, fuses = cost.machine(layout.device), facts.why_not_fusable(node) is None
+            total += layout.nbytes / machine.bandwidth if fuses else _call_seconds(node, machine)
+    return total
+
+
+def _call_seconds(node: Node, machine: cost.Machine) -> float:
+    moved = sum(value.nbytes for value in (*node.operands, *node.results))
+    inside = node.attrs.get("nanoseconds", 0) * 1e-9
+    return machine.launch + max(moved / machine.bandwidth, _matrix_seconds(node, machine), inside)
 
 
 def _is_alias(node: Node) -> bool:

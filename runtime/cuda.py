@@ -37,6 +37,11 @@ def ptx_and_shared_bytes(executable: bytes) -> tuple[bytes, int]:
     return data[text + 4 : text + 4 + number("<I", text)], shared and number("<I", shared)
 
 
+def capture_id() -> int:
+    """The identity of the capture that the current stream is part of."""
+    return int(_driver().cuStreamGetCaptureInfo(torch.cuda.current_stream().cuda_stream)[2])
+
+
 @cache
 def _driver() -> Any:
     try:

@@ -170,7 +170,7 @@ def test_checkpointed_dropout_keeps_its_mask(device, eager_random):
     with observing() as observed:
         result = compiled(x)
     torch.testing.assert_close(torch.autograd.grad(result.sum(), x)[0], result)
-    assert saved(observed) == ([0], [((ROWS * WIDTH // 8,), torch.uint8)] if eager_random else [])
+    assert saved(observed) == ([0], [])
 
 
 def test_checkpointed_attention_with_dropout_keeps_its_numbers(device):

@@ -24,7 +24,7 @@ def _like(draw: Callable[..., Tensor], x: Tensor, dtype: torch.dtype, device: to
 def dropout(x: Tensor, p: float, train: bool | None) -> Any:
     if train is False or not x.is_floating_point():
         return NotImplemented
-    kept = _like(torch.rand, x, torch.float32) >= p
+    kept = _like(torch.rand, x, torch.float32) < 1 - p
     return widened(x) * kept * (0.0 if p == 1 else 1 / (1 - p)), kept
 
 

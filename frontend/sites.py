@@ -1,0 +1,196 @@
+"""Names each place from which a region, a branch or a loop is run, before autograd traces its body a second time.
+
+    y = cond(p, left, right, (x,))          ->      y = cond(p, left, right, (x, site()))
+                                                    site()
+    def left(x): ...                                def left(x, path): enter(path, None, 0); ...; leave()
+
+PyTorch differentiates these ops by tracing the body again for backward, where a dropout would draw a new mask. The path
+is an ordinary operand, so autograd hands backward the one that forward had, and a loop carries its iteration number for
+the same purpose. The importer turns both into counters. Run uncompiled, the three ops do nothing.
+"""
+
+from __future__ import annotations
+
+import copy
+import operator
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch._inductor.config
+from torch import Tensor, fx
+from torch._functorch._aot_autograd import graph_compile
+from torch._guards import detect_fake_mode
+from torch._higher_order_ops.utils import redirect_to_mode
+from torch._higher_order_ops.while_loop import while_loop_stack_output_op
+from torch.utils import checkpoint
+
+HOPS = torch.ops.higher_order
+STACKING_LOOP = while_loop_stack_output_op
+_CONTROL = (HOPS.invoke_subgraph, HOPS.cond, HOPS.while_loop)
+
+
+def _nothing(*args: Any) -> Tensor:
+    return torch.zeros((), dtype=torch.int64, device="cpu")
+
+
+def _marker(name: str, parameters: str) -> Any:
+    torch.library.custom_op(f"fusecut::{name}", _nothing, mutates_args=(), schema=f"({parameters}) -> Tensor")
+    torch.library.register_fake(f"fusecut::{name}", _nothing)
+    return fx.node.has_side_effect(getattr(torch.ops.fusecut, name).default)
+
+
+# The next path in the innermost body. The draws that follow are numbered from it, too.
+SITE = _marker("site", "")
+# The start and end of a body, which a trace may inline. `part` tells apart the bodies of one op.
+ENTER = _marker("enter", "Tensor path, Tensor? iteration, int part")
+LEAVE = _marker("leave", "")
+
+
+@contextmanager
+def named(gm: fx.GraphModule) -> Iterator[None]:
+    """For AOTAutograd to trace `gm` in. The graph keeps its meaning; subgraphs, which may be shared, are copied."""
+    has_control, partition = _has_control(gm), graph_compile.run_joint_graph_passes_on_hops
+    if has_control:
+        _allow_in_checkpoints()
+        _Namer().edit(gm)
+    graph_compile.run_joint_graph_passes_on_hops = lambda joint, *args, **kwargs: joint  # min-cut splits the regions
+    try:
+        # FX removes unused draws unless this is set, and the draws after one would get other numbers in backward.
+        with torch._inductor.config.patch(fallback_random=True):
+            yield
+    finally:
+        graph_compile.run_joint_graph_passes_on_hops = partition
+        if has_control:
+            _leave_regions_to_eager(gm)
+
+
+def _allow_in_checkpoints() -> None:
+    """PyTorch traces a checkpoint under two modes that it has introduced to regions, but not to branches and loops."""
+    for op in (HOPS.cond, HOPS.while_loop, STACKING_LOOP):
+        for mode in (checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode):
+            if mode not in op.python_key_table:
+                redirect_to_mode(op, mode)
+
+
+def _run_region(region: fx.GraphModule, identifier: str, *operands: Any) -> Any:
+    return region(*operands)
+
+
+def _leave_regions_to_eager(gm: fx.GraphModule) -> None:
+    """Should the graph run uncompiled, autograd must see a region's ops: `invoke_subgraph` would draw again."""
+    for module in (module for module in gm.modules() if isinstance(module, fx.GraphModule)):
+        if calls := module.graph.find_nodes(op="call_function", target=HOPS.invoke_subgraph):
+            for call in calls:
+                with module.graph.inserting_before(call):
+                    call.replace_all_uses_with(module.graph.call_function(_run_region, call.args))
+                module.graph.erase_node(call)
+            module.recompile()
+
+
+def _has_control(gm: fx.GraphModule) -> bool:
+    graphs = (module.graph for module in gm.modules() if isinstance(module, fx.GraphModule))
+    return any(graph.find_nodes(op="call_function", target=op) for graph in graphs for op in _CONTROL)
+
+
+def _copied(gm: fx.GraphModule) -> fx.GraphModule:
+    twin = fx.GraphModule(gm, copy.deepcopy(gm.graph))
+    twin.meta.update(gm.meta)
+    return twin
+
+
+def _is_named(node: fx.Node) -> bool:
+    return any(operand.target is SITE for operand in node.all_input_nodes)
+
+
+class _Namer:
+    def __init__(self) -> None:
+        self.fake_mode = detect_fake_mode()
+        # A repeated region stays one graph.
+        self.regions: dict[fx.GraphModule, fx.GraphModule] = {}
+
+    def described(self, node: fx.Node) -> fx.Node:
+        if self.fake_mode:
+            with self.fake_mode:
+                node.meta["example_value"] = _nothing()
+        return node
+
+    def call(self, graph: fx.Graph, target: Any, *args: Any) -> fx.Node:
+        return self.described(graph.call_function(target, args))
+
+    def edit(self, gm: fx.GraphModule) -> None:
+        replaced: dict[str, fx.GraphModule] = {}
+        for node in list(gm.graph.nodes):
+            attributes = [arg.target for arg in node.all_input_nodes if arg.op == "get_attr"]
+            found = {name: operator.attrgetter(name)(gm) for name in attributes}
+            bodies = {name: body for name, body in found.items() if isinstance(body, fx.GraphModule)}
+            if node.target not in _CONTROL:
+                for name in (name for name, body in bodies.items() if _has_control(body)):
+                    self.edit(replaced.setdefault(name, _copied(bodies[name])))
+            elif not _is_named(node) and not node.kwargs.get("mutated_arg_indices"):
+                replaced.update(self.name(node, bodies))
+        for name, body in replaced.items():
+            gm.add_submodule(name, body)
+        gm.recompile()
+
+    def name(self, node: fx.Node, bodies: dict[str, fx.GraphModule]) -> dict[str, fx.GraphModule]:
+        """Passes the op its path, and returns the bodies that take it."""
+        graph = node.graph
+        with graph.inserting_after(node):
+            self.call(graph, SITE)
+        with graph.inserting_before(node):
+            path = self.call(graph, SITE)
+            if node.target is HOPS.while_loop:
+                condition, step, carried, rest = node.args
+                node.args = condition, step, (*carried, self.call(graph, _nothing)), (*rest, path)
+                names = enumerate([condition.target, step.target])
+                return {name: self.loop_body(bodies[name], part, len(carried)) for part, name in names}
+        if node.target is HOPS.cond:
+            node.args = (*node.args[:3], (*node.args[3], path))
+            return {name: self.body(body, part) for part, (name, body) in enumerate(bodies.items())}
+        # PyTorch caches its traces by the identifier, and has seen the old graph under the old one.
+        region, identifier, *operands = node.args
+        node.args = region, f"{identifier}_with_path", *operands, path
+        if (old := bodies[region.target]) not in self.regions:
+            self.regions[old] = self.body(old, 0)
+        return {region.target: self.regions[old]}
+
+    def body(self, old: fx.GraphModule, part: int) -> fx.GraphModule:
+        graph = (gm := _copied(old)).graph
+        with graph.inserting_before(next(node for node in graph.nodes if node.op != "placeholder")):
+            self.call(graph, ENTER, self.described(graph.placeholder("fusecut_path")), None, part)
+        with graph.inserting_before(graph.output_node()):
+            self.call(graph, LEAVE)
+        self.edit(gm)
+        return gm
+
+    def loop_body(self, old: fx.GraphModule, part: int, count: int) -> fx.GraphModule:
+        """Part 0 is the condition and part 1 the step, which counts the iterations."""
+        graph = (gm := self.body(old, part)).graph
+        arguments = graph.find_nodes(op="placeholder")
+        with graph.inserting_before(arguments[count]):
+            iteration = self.described(graph.placeholder("fusecut_iteration"))
+        (enter,) = graph.find_nodes(op="call_function", target=ENTER)
+        enter.update_arg(1, iteration)
+        if part == 1:
+            with graph.inserting_before(enter):
+                for carried in arguments[:count]:
+                    _keep_memory_order(carried)
+            with graph.inserting_before(output := graph.output_node()):
+                output.args = ((*output.args[0], self.call(graph, operator.add, iteration, 1)),)
+        gm.recompile()
+        return gm
+
+
+def _keep_memory_order(carried: fx.Node) -> None:
+    """Backward takes a carried tensor from a contiguous stack, and draws follow the order in memory."""
+    example = carried.meta.get("example_value")
+    if isinstance(example, Tensor) and example.layout == torch.strided and not example.is_contiguous():
+        restored = carried.graph.call_function(_in_order, (carried, example.dim_order()))
+        restored.meta["example_value"] = example
+        carried.replace_all_uses_with(restored, lambda user: user is not restored)
+
+
+def _in_order(x: Tensor, order: tuple[int, ...]) -> Tensor:
+    return x.permute(order).contiguous().permute([order.index(dim) for dim in range(x.dim())])
