@@ -9,28 +9,39 @@ from fusecut.codegen.host import Program
 from fusecut.dialects import graph
 from fusecut.dialects.graph import Graph, Value, leaves
 from fusecut.pipelines import ends
-from fusecut.runtime.capture import Run
+from fusecut.runtime.capture import Functions, Run
 from fusecut.runtime.cuda_graphs import Replayer
 
 
 def replayed(
-    programs: Mapping[str, Program], runs: tuple[Run, Run | None], tangents: int, objects: Sequence[Any]
+    programs: Mapping[str, Program], runs: tuple[Run, Run | None], objects: Sequence[Any]
 ) -> tuple[Run, Run | None]:
     """`runs`, which stand for the programs, as CUDA graphs where that is safe and pays."""
     forward, backward = programs["forward"], programs.get("backward")
     device = forward.gpu
     if device is None or (backward and backward.gpu != device):
         return runs
-    split = ends.split(forward.graph, backward and backward.graph)
+    split = ends.split(forward.graph, backward.graph if backward else None)
     if split is None:
-        outputs, saved = (
-            forward.graph.attrs.get("forward_outputs"),
-            len(backward.graph.args) - tangents if backward else 0,
+        replayer = _replayer(
+            forward.graph, runs, forward.graph.attrs.get("forward_outputs"), _saved(forward.graph), device
         )
-        replayer = Replayer(runs, outputs, saved, _written(forward.graph), device)
         return replayer.forward, replayer.backward
     stitched = _Stitched(forward, backward, split, runs[1], objects, device)
     return stitched.forward, stitched.backward
+
+
+def _saved(forward: Graph) -> list[int]:
+    """Forward gives the saved tensors and then the saved scalars, and backward takes the scalars first."""
+    tensors = forward.attrs.get("saved_tensors", 0)
+    count = len(forward.outputs) - forward.attrs.get("forward_outputs", len(forward.outputs))
+    return [*range(tensors, count), *range(tensors)]
+
+
+def _replayer(forward: Graph, runs: Any, outputs: int | None, saved: Sequence[int], device: int) -> Replayer:
+    given = (arg for arg in forward.args if arg.attrs.get("role") != "rng")
+    varying = [position for position, arg in enumerate(given) if not arg.layout or arg.layout.symbols]
+    return Replayer(Functions(runs[0], runs[1], outputs, saved, _written(forward), varying, device))
 
 
 def _written(function: Graph) -> set[int]:
@@ -87,7 +98,7 @@ class _Stitched:
             self.done = len(start.gives) - (len(body.takes) - split.saved)
             self.gradients = _positions(backward.graph.outputs, [*start.gives[: self.done], *body.gives])
         runs = _program(objects, "forward", forward, head), rest
-        self.replayer = Replayer(runs, split.results, split.saved, _written(forward.graph), device)
+        self.replayer = _replayer(forward.graph, runs, split.results, range(split.saved), device)
 
     def forward(self, args: list[Any]) -> list[Any]:
         given = list(args)

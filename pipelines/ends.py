@@ -59,8 +59,12 @@ def _needed(nodes: Sequence[Node], outputs: Sequence[Any] = ()) -> list[Value]:
 
 
 def _part(whole: Graph, nodes: Sequence[Node], takes: list[Value], gives: list[Any], **attrs: int) -> Part:
-    is_start = takes is whole.args
-    mapping = {value: Value(value.layout or value.kind, value.kind, value.attrs if is_start else {}) for value in takes}
+    mapping = {
+        value: Value(
+            value.layout or value.kind, value.kind, value.attrs if takes is whole.args or "size" in value.attrs else {}
+        )
+        for value in takes
+    }
     args, chosen, work, originals = list(mapping.values()), set(nodes), set(_work(whole)), {}
     for node in whole.nodes:
         if node in chosen or (node not in work and all(operand in mapping for operand in node.operands)):
@@ -97,6 +101,16 @@ def _takes_over_memory(nodes: Sequence[Node]) -> bool:
     return False
 
 
+def _sizes(function: Graph) -> list[Value]:
+    return [arg for arg in function.args if "size" in arg.attrs]
+
+
+def _is_given_its_sizes(function: Graph) -> bool:
+    """Whether each size symbol is an argument of its own, which every part can take."""
+    given = {arg.attrs["size"] for arg in _sizes(function)}
+    return all(node.symbols <= given for node in function.nodes)
+
+
 def split(forward: Graph, backward: Graph | None) -> Ends | None:
     """None if all of it is better off in the graph."""
     count = forward.attrs.get("forward_outputs", len(forward.outputs))
@@ -104,7 +118,7 @@ def split(forward: Graph, backward: Graph | None) -> Ends | None:
     start = _end_of_forward(work, forward.outputs[:count])
     head, tail = work[:start], work[start:]
     late = _made(tail)
-    if not tail or _takes_over_memory(tail) or any(not isinstance(o, Value) for o in forward.outputs[count:]):
+    if not tail or _takes_over_memory(tail) or not _is_given_its_sizes(forward):
         return None
     results, saved = (
         [o for o in part if not _is_in(o, late)] for part in (forward.outputs[:count], forward.outputs[count:])
@@ -113,11 +127,18 @@ def split(forward: Graph, backward: Graph | None) -> Ends | None:
     carried = [value for value in _needed(tail) if value not in given]
     halves = (
         _part(forward, head, forward.args, [*results, *saved, *carried], forward_outputs=len(results), saved_tensors=0),
-        _part(forward, tail, _needed(tail), [output for output in forward.outputs if _is_in(output, late)]),
+        _part(
+            forward,
+            tail,
+            list(dict.fromkeys([*_sizes(forward), *_needed(tail)])),
+            [output for output in forward.outputs if _is_in(output, late)],
+        ),
     )
     if backward is None:
         return Ends(halves, None, len(results), 0)
 
+    if not _is_given_its_sizes(backward):
+        return None
     tensors = forward.attrs["saved_tensors"]
     in_backwards_order = [*forward.outputs[count + tensors :], *forward.outputs[count : count + tensors]]
     receiver = dict(zip(in_backwards_order, backward.args))

@@ -140,72 +140,84 @@ class _Half:
         return results
 
 
-# Graphs that save nothing leave nothing in their pool, so those that replay on one stream share it.
-_stateless: dict[tuple[int, int], weakref.WeakSet[_Half]] = {}
+class Pool:
+    """Memory that captures share. While autograd holds what one of them saved, none may replay its forward."""
+
+    def __init__(self) -> None:
+        self.halves: weakref.WeakSet[_Half] = weakref.WeakSet()
+        self.lease: StorageWeakRef | None = None
+
+    @property
+    def is_lent(self) -> bool:
+        return self.lease is not None and not self.lease.expired()
+
+
+class Functions(NamedTuple):
+    forward: Run
+    backward: Run | None
+    # The caller keeps this many of forward's first results, or all.
+    outputs: int | None
+    # Backward's arguments before its tangents, as positions among forward's other results.
+    saved: Sequence[int]
+    # The arguments that forward writes, and those whose sizes or values may differ between calls.
+    written: Collection[int]
+    varying: Sequence[int]
+    device: int
 
 
 class Capture:
     def __init__(
         self,
-        runs: tuple[Run, Run | None],
+        functions: Functions,
         args: Sequence[Any],
         copied: Collection[int],
-        outputs: int | None,
-        saved: int,
         tangents: Sequence[Shape | None],
-        device: int,
+        pool: Pool,
     ) -> None:
-        """Records the graphs, and runs nothing. Forward returns `outputs` results and then what it saves."""
-        forward, backward = runs
-        self.stream = torch._C._cuda_getCurrentRawStream(device)
-        self.absent = [shape is None for shape in tangents]
+        """Records the graphs, and runs nothing."""
+        self.pool, self.stream = pool, torch._C._cuda_getCurrentRawStream(functions.device)
         self.backward: _Half | None = None
-        self.lease: StorageWeakRef | None = None
-        sharing = (
-            _stateless.setdefault((device, self.stream), weakref.WeakSet()) if outputs is None else weakref.WeakSet()
-        )
         with torch.inference_mode(False), torch.no_grad():
             static = [_empty(*Shape.of(arg)) if position in copied else arg for position, arg in enumerate(args)]
             seeds = [shape and _empty(*shape) for shape in tangents]
-            torch.cuda.synchronize(device)
+            torch.cuda.synchronize(functions.device)
             torch.cuda.empty_cache()  # what the uncaptured calls held would lie idle beside the pool
-            with torch.cuda.stream(_side_stream(device)):
-                pool = next((half.graph.pool() for half in sharing), None) or torch.cuda.graph_pool_handle()
-                self.forward = _Half(forward, static, copied, pool, outputs)
-                sharing.add(self.forward)
-                del self.forward.saved[saved:]
-                self.token = next(
-                    (n for n, (how, what) in enumerate(self.forward.results) if how == "same" and _is_on_gpu(what)),
-                    None,
-                )
-                if backward:
-                    self._capture_backward(backward, self.forward.saved, seeds, pool)
+            with torch.cuda.stream(_side_stream(functions.device)):
+                handle = next((half.graph.pool() for half in pool.halves), None) or torch.cuda.graph_pool_handle()
+                self.forward = _Half(functions.forward, static, copied, handle, functions.outputs)
+                pool.halves.add(self.forward)
+                results = enumerate(self.forward.results)
+                self.token = next((n for n, (how, what) in results if how == "same" and _is_on_gpu(what)), None)
+                taken = [self.forward.saved[position] for position in functions.saved] + seeds
+                self.forward.saved.clear()
+                if functions.backward:
+                    self._capture_backward(functions.backward, taken, len(functions.saved), handle)
 
-    def _capture_backward(self, backward: Run, args: list[Any], seeds: list[Tensor | None], pool: Any) -> None:
-        copied = [position for position, seed in enumerate(seeds, len(args)) if seed is not None]
-        args += seeds
-        self.backward = _Half(backward, args, copied, pool, None)
+    def _capture_backward(self, backward: Run, args: list[Any], saved: int, handle: Any) -> None:
+        copied = [position for position in range(saved, len(args)) if args[position] is not None]
+        self.described = [*copied, *(position for position, arg in enumerate(args) if not isinstance(arg, Tensor))]
+        self.description = describe(args, self.described)
+        self.backward = _Half(backward, args, copied, handle, None)
         if any(how == "view" and what[0] in self.backward.pinned for how, what in self.backward.results):
             raise Uncapturable  # a gradient is a saved tensor itself
-
-    @property
-    def is_lent(self) -> bool:
-        """Whether autograd still holds what the last replay saved."""
-        return self.lease is not None and not self.lease.expired()
 
     def run_forward(self, args: list[Any]) -> list[Any]:
         results = self.forward.replay(args)
         if self.token is not None:
             results[self.token] = lent = _alias(results[self.token])
-            self.lease = StorageWeakRef(lent.untyped_storage())
+            self.pool.lease = StorageWeakRef(lent.untyped_storage())
         return results
 
     def serves(self, args: Sequence[Any]) -> bool:
-        """Whether the backward graph was recorded for these saved tensors and this set of tangents."""
-        if self.backward is None or (self.token is not None and not self.is_lent):
+        """Whether the backward graph was recorded for these saved values and this set of tangents."""
+        if self.backward is None or (self.token is not None and not self.pool.is_lent):
             return False
-        absent = [tangent is None for tangent in args[len(args) - len(self.absent) :]]
-        return absent == self.absent and not self.backward.moved(args)
+        return describe(args, self.described) == self.description and not self.backward.moved(args)
+
+
+def describe(args: Sequence[Any], positions: Sequence[int]) -> tuple:
+    """The sizes of the tensors at these positions, and the values of the rest."""
+    return tuple([getattr(args[position], "shape", args[position]) for position in positions])
 
 
 def _is_on_gpu(result: Any) -> bool:

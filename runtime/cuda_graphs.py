@@ -5,13 +5,14 @@ from __future__ import annotations
 import threading
 import time
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusecut.runtime.capture import Capture, Run, Shape, Uncapturable
+from fusecut.runtime.capture import Capture, Functions, Pool, Run, Shape, Uncapturable, describe
 
 # The first call compiles. The next ones are timed.
 TIMED_CALLS = 2
@@ -21,7 +22,8 @@ MIN_HOST_SHARE = 0.4
 # and twice as long as a replay and the copies of its results take.
 REPLAY_SECONDS = 40e-6
 COPY_BYTES_PER_SECOND = 1.2e12
-MAX_CAPTURES = 4
+MAX_SIZES = 32
+MAX_CAPTURES = 4  # for each set of sizes
 MISSES_BEFORE_RECAPTURE = 3
 
 # Graphs may share a pool, so one replay and its copies are queued at a time.
@@ -56,102 +58,135 @@ class _Timing:
         return self.host >= MIN_HOST_SHARE * device and self.host >= 2 * replay
 
 
-class Replayer:
-    """`forward` and `backward` stand in for the two functions, which must only queue work on `device`."""
+@cache
+def _stateless_pool(device: int, stream: int) -> Pool:
+    """Graphs whose results are all copied leave nothing in their pool, so those that replay on one stream share it."""
+    return Pool()
 
-    def __init__(
-        self, runs: tuple[Run, Run | None], outputs: int | None, saved: int, written: Collection[int], device: int
-    ) -> None:
-        """The caller keeps forward's first `outputs` results, or all. Backward takes the next `saved`, and tangents."""
-        self.runs, self.outputs, self.saved, self.written, self.device = runs, outputs, saved, written, device
+
+class _Sized:
+    """What is known about the calls with one set of sizes."""
+
+    def __init__(self) -> None:
         self.capture: Capture | None = None
         self.captures_left = MAX_CAPTURES
         self.misses = 0
         self.timings: list[_Timing] = []
-        self.timing: _Timing | None = None
-        self.addresses: list[int] | None = None
+        self.addresses: dict[int, int] | None = None
         self.moving: set[int] = set()  # the arguments whose address has changed
         self.tangents: list[Shape | None] | None = None
+        self.volume = 0
+
+
+class Replayer:
+    """`forward` and `backward` stand in for the two functions, which must only queue work on their device."""
+
+    def __init__(self, functions: Functions) -> None:
+        self.functions, self.device, self.pool = functions, functions.device, Pool()
+        self.by_sizes: dict[tuple, _Sized] = {}
+        self.latest: _Sized | None = None
+        self.replayed: Capture | None = None
+        self.timing: _Timing | None = None
 
     def _may_replay(self) -> bool:
         return torch._C._cuda_getDevice() == self.device and not torch._C._cuda_isCurrentStreamCapturing()
 
+    def _is_on_stream(self, capture: Capture) -> bool:
+        return torch._C._cuda_getCurrentRawStream(self.device) == capture.stream
+
     def forward(self, args: list[Any]) -> list[Any]:
-        run, self.timing = self.runs[0], None
-        if not (self.capture or self.captures_left) or not self._may_replay():
-            return run(args)
+        functions, self.timing = self.functions, None
+        sizes = describe(args, functions.varying)
+        if sizes not in self.by_sizes and len(self.by_sizes) < MAX_SIZES:
+            self.by_sizes[sizes] = _Sized()
+        sized = self.latest = self.by_sizes.get(sizes)
+        if not sized or not (sized.capture or sized.captures_left) or not self._may_replay():
+            return functions.forward(args)
         # Hooks would take the saved tensors away from where the backward graph reads them.
-        if self.runs[1] and torch._C._autograd._top_saved_tensors_default_hooks(True):
-            return run(args)
+        if functions.backward and torch._C._autograd._top_saved_tensors_default_hooks(True):
+            return functions.forward(args)
         with _lock:
-            if capture := self._capture_for(args):
+            if not self.pool.is_lent and (capture := self._capture_for(sized, args)):
+                self.replayed = capture
                 return capture.run_forward(args)
-        return self.timing.run(run, args, self.outputs) if self.timing else run(args)
+        timing = self.timing
+        return timing.run(functions.forward, args, functions.outputs) if timing else functions.forward(args)
 
     def backward(self, args: list[Any]) -> list[Any]:
-        run, capture = self.runs[1], self.capture
+        run, capture = self.functions.backward, self.replayed
         assert run is not None
         # The graph reuses the saved tensors' memory as it goes, so they cannot be retained.
         may_replay = self._may_replay() and not torch._C._autograd._get_current_graph_task_keep_graph()
         if capture and capture.backward and may_replay and self._is_on_stream(capture) and capture.serves(args):
             with _lock:
                 return capture.backward.replay(args)
-        if self.captures_left:
-            tangents = args[self.saved :]
-            self.tangents = [
-                None if each is None else Shape.of(torch.empty_like(each, device="meta")) for each in tangents
-            ]
+        if self.latest and self.latest.captures_left:
+            self.latest.tangents = [_dense_shape(tangent) for tangent in args[len(self.functions.saved) :]]
         timing, self.timing = self.timing, None
         return timing.run(run, args, None) if timing and self._may_replay() else run(args)
 
-    def _is_on_stream(self, capture: Capture) -> bool:
-        return torch._C._cuda_getCurrentRawStream(self.device) == capture.stream
-
-    def _capture_for(self, args: Sequence[Any]) -> Capture | None:
-        if self.capture:
-            if self.capture.is_lent or not self._is_on_stream(self.capture):
+    def _capture_for(self, sized: _Sized, args: Sequence[Any]) -> Capture | None:
+        if sized.capture:
+            if not self._is_on_stream(sized.capture):
                 return None
-            moved = self.capture.forward.moved(args)
-            self.misses = self.misses + 1 if moved else 0
+            moved = sized.capture.forward.moved(args)
+            sized.misses = sized.misses + 1 if moved else 0
             if not moved:
-                return self.capture
-            if self.misses < MISSES_BEFORE_RECAPTURE:
+                return sized.capture
+            if sized.misses < MISSES_BEFORE_RECAPTURE:
                 return None
-            self.capture, self.misses = None, 0
-            self.moving.update(moved)
-        elif not self._is_ready(args):
+            sized.capture, sized.misses = None, 0
+            sized.moving.update(moved)
+        elif not self._is_ready(sized, args):
             return None
-        if self.captures_left:
-            self.capture = self._record(args)
-        return self.capture
+        if sized.captures_left:
+            sized.capture = self._record(sized, args)
+        return sized.capture
 
-    def _is_ready(self, args: Sequence[Any]) -> bool:
-        addresses, earlier = [arg.data_ptr() for arg in args], self.addresses
-        self.addresses = addresses
+    def _is_ready(self, sized: _Sized, args: Sequence[Any]) -> bool:
+        earlier = sized.addresses
+        sized.addresses = {position: arg.data_ptr() for position, arg in enumerate(args) if isinstance(arg, Tensor)}
         if earlier is None:
             return False
-        self.moving.update(position for position, (a, b) in enumerate(zip(addresses, earlier)) if a != b)
-        if len(self.timings) < TIMED_CALLS:
-            self.timings.append(timing := _Timing())
+        sized.moving.update(position for position, _ in sized.addresses.items() - earlier.items())
+        sized.timings = [timing for timing in sized.timings if timing.events]  # a call may have raised
+        if len(sized.timings) < TIMED_CALLS:
+            sized.timings.append(timing := _Timing())
             self.timing = timing
             return False
-        self.timings = [timing for timing in self.timings if timing.events]  # a call may have raised
-        has_backward = self.runs[1] is None or self.tangents is not None
-        return len(self.timings) == TIMED_CALLS and has_backward and all(t.is_over() for t in self.timings)
+        has_backward = self.functions.backward is None or sized.tangents is not None
+        return has_backward and all(timing.is_over() for timing in sized.timings)
 
-    def _record(self, args: Sequence[Any]) -> Capture | None:
-        copied = {n for n in self.moving - set(self.written) if not isinstance(args[n], torch.nn.Parameter)}
-        copied = {n for n in copied if Shape.of(args[n]) == Shape.of(torch.empty_like(args[n], device="meta"))}
+    def _record(self, sized: _Sized, args: Sequence[Any]) -> Capture | None:
+        functions = self.functions
+        movable = (n for n in sized.moving - set(functions.written) if not isinstance(args[n], torch.nn.Parameter))
+        copied = {position for position in movable if Shape.of(args[position]) == _dense_shape(args[position])}
         copied_bytes = sum(args[position].nbytes for position in copied)
-        left, self.captures_left = self.captures_left, 0
-        if not all(timing.favours_a_graph(copied_bytes) for timing in self.timings):
+        left, sized.captures_left = sized.captures_left, 0
+        if not all(timing.favours_a_graph(copied_bytes) for timing in sized.timings):
             return None
+        # A smaller call fits into the blocks of a larger one, but a larger one would add its own to the pool.
+        sized.volume = sum(
+            args[position].numel() for position in functions.varying if isinstance(args[position], Tensor)
+        )
+        if all(other.volume < sized.volume for other in self.by_sizes.values() if other.capture):
+            for other in (other for other in self.by_sizes.values() if other.capture):
+                other.capture, other.captures_left = None, max(other.captures_left, 1)
+        self.replayed = None
+        stream = torch._C._cuda_getCurrentRawStream(self.device)
+        if any(other.capture and other.capture.stream != stream for other in self.by_sizes.values()):
+            return None
+        pool = _stateless_pool(self.device, stream) if functions.outputs is None else self.pool
         try:
-            capture = Capture(self.runs, args, copied, self.outputs, self.saved, self.tangents or (), self.device)
+            capture = Capture(functions, args, copied, sized.tangents or (), pool)
         except (Uncapturable, torch.OutOfMemoryError):
             return None
         except RuntimeError as error:
             warnings.warn(f"fusecut runs a graph without CUDA graphs, as its capture failed: {error}", stacklevel=1)
             return None
-        self.captures_left = left - 1
+        sized.captures_left = left - 1
         return capture
+
+
+def _dense_shape(tensor: Tensor | None) -> Shape | None:
+    return None if tensor is None else Shape.of(torch.empty_like(tensor, device="meta"))

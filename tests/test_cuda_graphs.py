@@ -88,17 +88,29 @@ def test_retained_graphs_and_saved_tensor_hooks(replays):
     assert replays
 
 
-def test_parameters_that_move_and_shapes_that_change(replays):
+def test_parameters_that_move(replays):
     compiled, eager = models()
-    for step in range(3 * STEPS):
+    for step in range(2 * STEPS):
         if step == STEPS:
             for model in (compiled, eager):
                 for parameter in model.parameters():
                     parameter.data = parameter.data * 0.5
-        x = noise("cuda", 5 if step == 2 * STEPS else 8, 16)
+        x = noise("cuda", 8, 16)
         torch.testing.assert_close(accumulate(compiled, x), accumulate(eager, x), rtol=1e-3, atol=1e-3)
         torch.cuda.synchronize()
     assert len(set(replays)) == 4
+
+
+def test_each_size_gets_graphs_of_its_own(replays):
+    compiled, eager = models()
+    for step in range(4 * STEPS):
+        x = noise("cuda", (8, 5, 11)[step % 3], 16)
+        replays.clear()
+        torch.testing.assert_close(accumulate(compiled, x), accumulate(eager, x), rtol=1e-3, atol=1e-3)
+        torch.cuda.synchronize()
+        assert len(replays) == 2 or step < 3 * STEPS
+    gradients = ([parameter.grad for parameter in model.parameters()] for model in (compiled, eager))
+    torch.testing.assert_close(*gradients, rtol=1e-2, atol=1e-2)
 
 
 def test_inference_writes_its_input_and_returns_views(replays):

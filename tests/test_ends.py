@@ -18,13 +18,13 @@ def captured(monkeypatch):
     """Stands in for CUDA graphs on the CPU, and lists the bytes that each call would copy out of the pool."""
     copied = []
 
-    def replayer(runs, outputs, saved, written, device):
+    def replayer(functions):
         def forward(args):
-            results = runs[0](args)
-            copied.append(sum(result.nbytes for result in results[:outputs]))
+            results = functions.forward(args)
+            copied.append(sum(result.nbytes for result in results[: functions.outputs]))
             return results
 
-        return SimpleNamespace(forward=forward, backward=runs[1])
+        return SimpleNamespace(forward=forward, backward=functions.backward)
 
     monkeypatch.setattr(Program, "gpu", 0)
     monkeypatch.setattr(replay, "Replayer", replayer)
@@ -38,9 +38,12 @@ def language_model(tokens, table, weight):
     return F.cross_entropy(logits, tokens), logits
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("words", "copies_logits"), [(500, False), (4, True)])
-def test_large_logits_are_not_copied(captured, words, copies_logits):
+def test_large_logits_are_not_copied(captured, words, copies_logits, dynamic):
     args = torch.randint(words, (32,)), noise("cpu", words, 8, grad=True), noise("cpu", 8, 8, grad=True)
+    if dynamic:
+        torch._dynamo.mark_dynamic(args[0], 0)
     compiled = fusecut.compile(language_model)
     for count in (1, 2):
         actual, expected = (

@@ -1,0 +1,24 @@
+# `make demo` and `make test` set up everything in .venv first. To use an environment of your own: make test VENV=path
+VENV ?= .venv
+TORCH ?= torch==2.13.0
+BIN = $(VENV)/bin
+
+.PHONY: demo test lint
+
+demo: $(VENV)/fusecut-installed
+	$(BIN)/python examples/finetune.py
+
+test: lint
+	$(BIN)/lit --verbose lit_tests
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal -q
+
+lint: $(VENV)/fusecut-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+$(VENV)/fusecut-installed: pyproject.toml
+	test -x $(BIN)/python || python3 -m venv $(VENV)
+	$(BIN)/python -c "import torch" 2>/dev/null || $(BIN)/pip install "$(TORCH)"
+	$(BIN)/pip install --editable ".[dev]"
+	touch $@
