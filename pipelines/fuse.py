@@ -21,11 +21,11 @@ from fusecut.pipelines.simplify import storage_root
 
 def run(module: Module, options: Options) -> None:
     for function in module.functions.values():
-        fuse(function)
+        fuse(function, options.max_operands)
 
 
-def fuse(function: Graph) -> None:
-    grouping = Grouping(function).fuse()
+def fuse(function: Graph, max_operands: int | None = None) -> None:
+    grouping = Grouping(function, max_operands).fuse()
     bundle(grouping)
 
     nodes: list[Node] = []

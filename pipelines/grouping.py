@@ -20,6 +20,7 @@ aten = torch.ops.aten
 
 # Beyond these a kernel spills registers, compiles slowly, or has more parameters than CUDA passes.
 MAX_OPS = 128
+MAX_REDUCTIONS = 8
 MAX_OPERANDS = 48
 # Values made from nothing but this many ops (fills, ranges, masks of positions) are computed wherever they are read.
 MAX_GENERATED_OPS = 10
@@ -46,7 +47,8 @@ class Group:
 
 
 class Grouping:
-    def __init__(self, function: Graph) -> None:
+    def __init__(self, function: Graph, max_operands: int | None = None) -> None:
+        self.max_operands = max_operands
         self.position = {node: number for number, node in enumerate(function.nodes)}
         self.refusals: dict[Node, str] = {}
         self.signatures: dict[Node, int] = {}
@@ -193,7 +195,9 @@ class Grouping:
 
     def seconds(self, members: set[Node]) -> float | None:
         ops, outputs = self.ops(members), self.outputs(members)
-        if len(ops) > MAX_OPS or len(self.inputs(members)) + len(outputs) > MAX_OPERANDS:
+        if len(ops) > MAX_OPS or len(self.inputs(members)) + len(outputs) > (self.max_operands or MAX_OPERANDS):
+            return None
+        if sum(map(needs_a_loop, ops)) > MAX_REDUCTIONS:
             return None
         if any(op.target == graph.UPDATE and op.args[0].root.node in members for op in members):
             return None

@@ -6,7 +6,7 @@ import dataclasses
 import re
 from dataclasses import dataclass
 from decimal import Decimal
-from typing import Any
+from typing import Any, ClassVar
 
 _UNITS = {"": 1, "b": 1}
 _UNITS |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
@@ -41,6 +41,8 @@ class Options:
     cuda_graphs: bool = True
     # Compile an op that has nothing to fuse with, even where PyTorch's own kernel is as fast.
     fuse_single_ops: bool = False
+    # Not an option: the operands that a kernel may have, where its runtime passes fewer than CUDA does.
+    max_operands: ClassVar[int | None] = None
 
     @staticmethod
     def of(**given: Any) -> Options:
