@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch.autograd import profiler
 
 from fusecut.codegen import compiler, launch
 from fusecut.codegen.cuda_target import ALIGNMENT
@@ -22,7 +23,8 @@ from fusecut.runtime import cuda, trace
 
 _MAX_NAMED_OPS = 5
 _MAX_REMEMBERED_SIZES = 2048
-_lock = threading.RLock()
+_lock = threading.Lock()
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 class KernelWarning(UserWarning):
@@ -103,10 +105,17 @@ class Kernel:
 
     def __call__(self, *args: Any) -> None:
         run = self.bound.get(args[self.arity :]) or self._bind(args, ())
-        if not run(*args):
+        if not (self._run_profiled(run, args) if profiler._is_profiler_enabled else run(*args)):
             self._run_misaligned(args)
         if trace.recorders and run.__name__ == "run":
             trace.note(self.name)
+
+    def _run_profiled(self, run: Callable[..., bool], args: tuple) -> bool:
+        """The profiler sees a CUDA kernel by itself, but not one on the CPU."""
+        if self.variants.device.type != "cpu":
+            return run(*args)
+        with profiler.record_function(self.name):
+            return run(*args)
 
     def _run_misaligned(self, args: tuple) -> None:
         device = self.variants.device
