@@ -6,8 +6,10 @@ from functools import partial
 from typing import Any
 
 import torch
+from torch._dynamo.eval_frame import OptimizedModule
 
 from fusecut.frontend.backend import backend
+from fusecut.frontend.compiled_module import CompiledModule
 from fusecut.pipelines.options import Options
 
 
@@ -23,4 +25,5 @@ def compile(fn_or_module: Any = None, *, dynamic: bool | None = None, fullgraph:
     if not callable(fn_or_module):
         raise TypeError(f"fusecut.compile takes a function or a module, not {type(fn_or_module).__name__}")
     # Dynamo compares a backend's options before it reuses compiled code.
-    return torch.compile(fn_or_module, backend=backend, dynamic=dynamic, fullgraph=fullgraph, options=options or None)
+    made = torch.compile(fn_or_module, backend=backend, dynamic=dynamic, fullgraph=fullgraph, options=options or None)
+    return CompiledModule(made._orig_mod, made.dynamo_ctx) if isinstance(made, OptimizedModule) else made

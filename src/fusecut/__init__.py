@@ -6,13 +6,24 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from fusecut.codegen.standalone.errors import ExportError
+    from fusecut.frontend.accelerate import register_with_accelerate
     from fusecut.frontend.api import compile
+    from fusecut.frontend.explaining.api import explain
+    from fusecut.frontend.exporting.api import export
     from fusecut.pipelines.budget import BudgetError
 
-__all__ = ["BudgetError", "compile"]
+__all__ = ["BudgetError", "ExportError", "compile", "explain", "export", "register_with_accelerate"]
 
 # Names load on first use, so that `fusecut.runtime` can be imported without the compiler.
-_HOMES = {"compile": "fusecut.frontend.api", "BudgetError": "fusecut.pipelines.budget"}
+_HOMES = {
+    "compile": "fusecut.frontend.api",
+    "explain": "fusecut.frontend.explaining.api",
+    "export": "fusecut.frontend.exporting.api",
+    "register_with_accelerate": "fusecut.frontend.accelerate",
+    "BudgetError": "fusecut.pipelines.budget",
+    "ExportError": "fusecut.codegen.standalone.errors",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,0 +1,1 @@
+"""The final IR as one IREE module, which runs without Python."""

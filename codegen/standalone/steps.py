@@ -1,0 +1,188 @@
+"""The ops of a function as IREE dispatches. Each value that owns storage is one flat tensor of its extent."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from fusecut.codegen import fallback, launch
+from fusecut.codegen.interface import ERROR_WORD, Dispatch, Scalar
+from fusecut.codegen.kernel import Kernel
+from fusecut.codegen.standalone import library
+from fusecut.codegen.standalone.errors import ExportError
+from fusecut.codegen.standalone.text import Tensor, Text
+from fusecut.codegen.variants import BACKENDS, Variant, make_variant
+from fusecut.dialects import facts, graph
+from fusecut.dialects.expr import Size
+from fusecut.dialects.graph import Graph, Node, Value
+from fusecut.dialects.layout import Layout
+
+aten = torch.ops.aten
+# What IREE's CUDA runtime passes to a kernel.
+MAX_BINDINGS = 16
+
+
+class Compiled(NamedTuple):
+    variant: Variant
+    shared: dict[int, int]
+
+
+class Kernels:
+    """The kernels of a module, each once."""
+
+    def __init__(self) -> None:
+        self.made: dict[object, Compiled] = {}
+
+    def for_group(self, node: Node) -> Compiled:
+        group = Kernel(node, partial(fallback.in_pytorch, node)).variants
+        if group not in self.made:
+            name, backend = f"{group.name}_{len(self.made)}", BACKENDS[group.device.type]
+            self.made[group] = Compiled(make_variant(name, group.bodies, backend, group.shared, None), group.shared)
+        return self.made[group]
+
+    def sources(self) -> list[str]:
+        """Each names its pipeline layout alike, so the name is written out."""
+        parts = (d.source.partition("\n") for kernel in self.made.values() for d in kernel.variant.dispatches)
+        return [body.replace("#layout", alias.removeprefix("#layout = ")) for alias, _, body in parts]
+
+
+class Steps:
+    def __init__(self, text: Text, kernels: Kernels, calls: library.Library) -> None:
+        self.text, self.kernels, self.calls = text, kernels, calls
+        self.storage: dict[Value, Tensor] = {}
+        self.error_word: Tensor | None = None
+
+    def run(self, function: Graph) -> None:
+        for node in function.nodes:
+            if node.is_view or node.target == graph.COUNTER:
+                continue
+            if node.target == graph.GROUP:
+                self.launch(node)
+            elif facts.kind_of(node) is facts.Kind.ALLOCATION or node.attrs.get("overwritten"):
+                self.storage[node.result] = self.text.allocate(node.result.layout.extent, node.result.layout.dtype)
+            elif node.target == graph.CLONE:
+                # IREE would drop a copy of its own, and then write the caller's input.
+                source, layout = node.args[0], node.result.layout
+                same = source.layout.addresses_like(layout)
+                self.storage[node.result] = self.copy_of_span(source) if same else self.copy(source, layout)
+            else:
+                self.library_call(node)
+
+    def raise_errors(self) -> None:
+        """Fails the call if a CPU kernel has reported a failed check."""
+        text = self.text
+        if self.error_word:
+            word = text.op(f"flow.tensor.load {self.error_word.name}[{text.size(0)}] : {self.error_word.type}")
+            for code, (_, message) in launch.ERRORS.items():
+                expected = text.op(f"arith.constant {code} : i32")
+                text.lines.append(f'cf.assert {text.op(f"arith.cmpi ne, {word}, {expected} : i32")}, "{message}"')
+
+    def span(self, value: Value) -> Tensor:
+        """The storage from the value's first element to its last."""
+        if value.offset == 0 and value.layout.extent == value.root.layout.extent:
+            return self.storage[value.root]
+        return self.copy_of_span(value)  # a kernel takes every buffer to be aligned, which a slice need not be
+
+    def dense(self, value: Value) -> Tensor:
+        """The elements in row-major order, in the value's shape."""
+        layout = value.layout
+        if layout.is_contiguous:
+            return self.text.reshape(self.span(value), layout.sizes)
+        wanted = Layout.contiguous(layout.sizes, layout.dtype, layout.device)
+        return self.text.reshape(self.copy(value, wanted), layout.sizes)
+
+    def copy_of_span(self, value: Value) -> Tensor:
+        flat = Layout.contiguous([value.layout.extent], value.layout.dtype, value.layout.device)
+        return self.copy(_view(value, flat), flat)
+
+    def copy(self, value: Value, layout: Layout) -> Tensor:
+        """New storage with the value's elements in a dense `layout`."""
+        whole = value.root.twin()
+        source = Node(graph.VIEW, [whole], [Value(value.layout.at(value.offset))])
+        copy = Node(aten.clone.default, [source.result, None], [Value(layout.at(0))])
+        body = Graph([whole], [source, copy], copy.results)
+        self.launch(group := Node(graph.GROUP, [value.root], [copy.result.twin()], body=body))
+        return self.storage[group.result]
+
+    def launch(self, node: Node) -> None:
+        variant, shared = self.kernels.for_group(node)
+        first, writes = len(node.args), node.attrs.get("writes") or [-1] * len(node.results)
+        buffers = {
+            number: self.span(node.args[written]) if written >= 0 else self.text.allocate(layout.extent, layout.dtype)
+            for number, (layout, written) in enumerate(zip((r.layout for r in node.results), writes), first)
+        }
+        for number, workspace in enumerate(variant.workspaces, first + len(node.results)):
+            buffers[number] = self.text.allocate(*workspace)
+        for dispatch in variant.dispatches:
+            if len(dispatch.bindings) > MAX_BINDINGS:
+                raise ExportError.of(dispatch.name, node.source, f"it needs more than {MAX_BINDINGS} buffers")
+            if ERROR_WORD in dispatch.bindings:
+                buffers[ERROR_WORD] = self.error_word or self._new_error_word()
+            self._dispatch(dispatch, node, buffers)
+            self.error_word = buffers.get(ERROR_WORD, self.error_word)
+        self.storage.update((result, buffers[number]) for number, result in enumerate(node.results, first))
+
+    def _new_error_word(self) -> Tensor:
+        zero = self.text.op("arith.constant 0 : i32")
+        return Tensor(self.text.op(f"flow.tensor.splat {zero} : tensor<1xi32>"), (1,), torch.int32)
+
+    def _dispatch(self, dispatch: Dispatch, node: Node, written: dict[int, Tensor]) -> None:
+        """Bindings are the tensor operands in order, so each result is tied to the operand that gives its memory."""
+        text = self.text
+        words = [word for constant in dispatch.constants for word in self._words(constant, node.args)]
+        tensors = [written.get(buffer) or self.span(node.args[buffer]) for buffer in dispatch.bindings]
+        tied = {buffer: written[buffer] for buffer in dispatch.bindings if buffer in written}
+        operands = ", ".join([*words, *(tensor.name for tensor in tensors)])
+        types = ", ".join([*["i32"] * len(words), *map(text.shaped, tensors)])
+        results = ", ".join(tensor.name + text.dims(tensor) for tensor in tied.values())
+        entry = f"@{dispatch.name}::@{dispatch.name}[{text.size(dispatch.workgroups)}]"
+        written.update((buffer, tensor._replace(name=text.fresh())) for buffer, tensor in tied.items())
+        names = ", ".join(written[buffer].name for buffer in tied)
+        text.lines.append(f"{names} = flow.dispatch {entry}({operands}) : ({types}) -> ({results})")
+
+    def _words(self, constant: Scalar | Size, operands: Sequence[Value]) -> list[str]:
+        if isinstance(constant, Scalar):
+            counter = operands[constant.buffer].node
+            assert counter is not None and counter.target == graph.COUNTER
+            constant = int(counter.attrs["value"])
+        text = self.text
+        whole = text.op(f"arith.index_cast {text.size(constant)} : index to i64")
+        high = text.op(f"arith.shrui {whole}, {text.op('arith.constant 32 : i64')} : i64")
+        return [text.op(f"arith.trunci {half} : i64 to i32") for half in (whole, high)]
+
+    def library_call(self, node: Node) -> None:
+        tensors = [
+            self.dense(_view(value, library.swapped(value.layout)) if library.reads_transposed(node, value) else value)
+            for value in dict.fromkeys(node.operands)
+        ]
+        layout = node.result.layout
+        result = Tensor("", layout.sizes, layout.dtype)
+        names, types = ", ".join(tensor.name for tensor in tensors), ", ".join(tensor.type for tensor in tensors)
+        name = self.text.op(f"func.call @{self.calls.function_for(node)}({names}) : ({types}) -> {result.type}")
+        computed = Value(Layout.contiguous(layout.sizes, layout.dtype, layout.device))
+        self.storage[computed] = self.text.flatten(result._replace(name=name))
+        self.storage[node.result] = self.storage[computed] if layout.is_contiguous else self.copy(computed, layout)
+
+
+def _view(value: Value, layout: Layout) -> Value:
+    """Another view that starts where `value` does."""
+    return Node(graph.VIEW, [value], [Value(layout.at(0))]).result
+
+
+def why_not_exportable(node: Node) -> str | None:
+    """For an op of the final IR."""
+    layouts = [value.layout for value in (*node.operands, *node.results) if value.layout]
+    if node.target not in (graph.GROUP, graph.CLONE, graph.COUNTER) and not node.is_view:
+        if facts.kind_of(node) is facts.Kind.ALLOCATION:
+            return None
+        if not library.can_lower(node):
+            reason = node.attrs.get("reason")
+            return reason if reason not in (None, "a library call") else "only PyTorch can run it"
+        if any(layout.numel == 0 for layout in layouts):
+            return "a tensor is empty"
+    if any(layout.opaque is not None or layout.dtype not in facts.KERNEL_DTYPES for layout in layouts):
+        return "a tensor is not strided, has a size that depends on data, or has a dtype that kernels do not handle"
+    return None

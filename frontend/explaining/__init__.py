@@ -1,0 +1,1 @@
+"""`fusecut.explain`: what the compiler made of a call, and why."""

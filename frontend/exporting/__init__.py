@@ -1,0 +1,1 @@
+"""`fusecut.export`: from a call to the files that `iree-run-module` runs."""

@@ -1,0 +1,113 @@
+"""What each rank of tests/test_distributed.py runs. It writes a file for each case that passes."""
+
+import os
+import sys
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import nn
+from torch.distributed import _functional_collectives as collectives
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import fusecut
+from tests.support import observing
+
+# Each block fills more than one of DDP's smallest buckets, of 1 MiB.
+WIDTH = 320
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.heads, self.out = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+
+    def forward(self, x):
+        query, key, value = self.heads(self.norm(x)).unflatten(-1, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        mask = torch.ones(x.shape[1], x.shape[1], dtype=torch.bool, device=x.device).tril()
+        mixed = F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
+        return x + F.gelu(self.out(mixed))
+
+
+def new_model(device):
+    torch.manual_seed(0)
+    return nn.Sequential(Block(), Block()).to(device)
+
+
+def train(model, device, accumulating=nullcontext):
+    """Each rank has its own data, so the losses after the first step depend on the other ranks' gradients."""
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5), []
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    for _ in range(3):
+        for context in (accumulating, nullcontext):
+            x, wanted = torch.randn(2, 4, 8, WIDTH, generator=generator).to(device)
+            with context():
+                losses.append(F.mse_loss(model(x), wanted))
+                losses[-1].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return torch.stack(losses).detach()
+
+
+def ddp(device):
+    # Dynamo splits the graph at the buckets, and compiles the pieces on fake tensors.
+    eager, ours = (DistributedDataParallel(new_model(device), bucket_cap_mb=1) for _ in range(2))
+    with observing() as observed:
+        losses = train(fusecut.compile(ours), device, ours.no_sync)
+    torch.testing.assert_close(losses, train(eager, device, eager.no_sync))
+    assert len(observed.record.graphs) > 1 and observed.launches and not observed.record.reasons
+
+
+def fsdp2(device):
+    def sharded(compiles):
+        model = new_model(device)
+        for number, block in enumerate(model):
+            model[number] = fully_shard(fusecut.compile(block) if compiles == "blocks" else block, mesh=mesh)
+        fully_shard(model, mesh=mesh)
+        return fusecut.compile(model) if compiles == "model" else model
+
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+    expected = train(eager := sharded(None), device)
+    for compiles in ("model", "blocks"):
+        torch.compiler.reset()
+        with observing() as observed:
+            torch.testing.assert_close(train(ours := sharded(compiles), device), expected)
+        assert observed.launches and not observed.record.reasons
+        torch.testing.assert_close(*({k: v.full_tensor() for k, v in m.state_dict().items()} for m in (ours, eager)))
+
+
+def collectives_in_order(device):
+    """The ranks compile different graphs, and read the results in opposite orders."""
+    group, is_first = dist.group.WORLD, dist.get_rank() == 0
+
+    def fn(x):
+        large = collectives.all_reduce(x.sin().repeat(64), "sum", group)
+        collectives.all_reduce(x * 3, "min", group).sum()
+        small, again = (collectives.all_reduce(x.cos(), "max", group) for _ in range(2))
+        dist.all_reduce(written := x + 1)
+        results = [large.exp().sum(), small * 2, again - 1, written.tanh()]
+        return results if is_first else [(small * 2).relu(), *reversed(results)]
+
+    x = torch.arange(8.0, device=device) + dist.get_rank()
+    with observing() as observed:
+        torch.testing.assert_close(fusecut.compile(fn, fullgraph=True)(x), fn(x))
+    sizes = [node.operands[0].layout.numel for node in observed.nodes() if "all_reduce" in node.name]
+    assert sizes == [512, 8, 8, 8, 8], sizes
+
+
+def main(device, folder):
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl" if device == "cuda" else "gloo")
+    for case in (ddp, fsdp2, collectives_in_order):
+        case(device)
+        Path(folder, f"{case.__name__}.{dist.get_rank()}").touch()
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

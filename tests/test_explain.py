@@ -1,0 +1,161 @@
+import copy
+import importlib.util
+import inspect
+import shutil
+import subprocess
+from html.parser import HTMLParser
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import fusecut
+from tests.support import noise, observing
+
+ODD = "<img src=x onerror='alert(1)'>\"&"
+
+
+def mlp(x, up, down):
+    hidden = F.gelu(x @ up) * 2
+    return (hidden @ down).sort().values
+
+
+def line_of(fn, offset):
+    return __file__, inspect.getsourcelines(fn)[1] + offset
+
+
+def mlp_args(device):
+    return [noise(device, *shape, grad=True) for shape in ((64, 8), (8, 32), (32, 8))]
+
+
+def test_kernels_saved_values_and_ops_in_pytorch(device):
+    report = fusecut.explain(mlp, *mlp_args(device))
+    (kernel,) = [each for each in report.kernels if each.function == "forward"]
+    assert "aten.gelu.default" in kernel.ops and "gelu" in kernel.name
+    assert (kernel.bytes_read, kernel.bytes_written, kernel.sources) == (64 * 32 * 4, 64 * 32 * 4, (line_of(mlp, 1),))
+
+    (product,) = [each for each in report.saved if each.op == "aten.mm.default"]
+    assert (product.type, product.bytes, product.source) == ("float32[64, 32]", 64 * 32 * 4, line_of(mlp, 1))
+    assert product.reason == "the result of a library call"
+    assert {each.op: each.reason for each in report.recomputed}["aten.gelu.default"].startswith("cheaper to recompute")
+    left = {each.op: (each.reason, each.source) for each in report.in_pytorch}
+    assert left["aten.sort.default"] == ("no kernel is known for it", line_of(mlp, 2))
+    assert left["aten.mm.default"][0] == "a library call"
+
+    (graph,) = report.graphs
+    assert {step.function for step in graph.memory} == {"forward", "backward"}
+    assert graph.peak_bytes > graph.saved_bytes >= product.bytes
+    assert all(text in str(report) for text in (kernel.name, "8.0 KiB", "test_explain.py:", "Left to PyTorch"))
+
+
+def test_checkpoints_copies_and_graph_breaks(device):
+    def fn(x, weight, rows):
+        y = checkpoint(lambda x: (x @ weight).sin(), x, use_reentrant=False)
+        torch._dynamo.graph_break()
+        return y.index_put((rows,), y[:2].cos()) + 1
+
+    report = fusecut.explain(
+        fn, noise(device, 8, 8), noise(device, 8, 8, grad=True), rows=torch.arange(2, device=device)
+    )
+    assert len(report.graphs) == 2
+    assert [each.source for each in report.graph_breaks] == [line_of(fn, 2)]
+    assert "graph_break" in report.graph_breaks[0].reason
+    assert ("aten.mm.default", "it is in a checkpointed region") in {(e.op, e.reason) for e in report.recomputed}
+    assert any("is an input" in each.reason and each.source == line_of(fn, 3) for each in report.copies)
+
+
+def test_changes_no_state(device):
+    class Counting(nn.BatchNorm1d):
+        calls = 0
+
+        def forward(self, x, log):
+            self.calls += 1
+            log.append(x.mul_(2))
+            self.last = F.dropout(super().forward(x))
+            return self.last
+
+    model, x, log = Counting(8, device=device), noise(device, 4, 8), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=1, momentum=0.9)
+
+    def step(x):
+        model(x, log).square().sum().backward()
+        optimizer.step()
+
+    def state():
+        return [model.state_dict(), x, x._version, torch.get_device_module(device).get_rng_state() if x.is_cuda else 0]
+
+    before, generator = copy.deepcopy(state()), torch.get_rng_state()
+    assert fusecut.explain(model, x, log).kernels and fusecut.explain(step, x).kernels
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), generator)
+    assert (model.calls, log, hasattr(model, "last"), model.weight.grad, len(optimizer.state)) == (
+        0,
+        [],
+        False,
+        None,
+        0,
+    )
+
+
+@pytest.mark.parametrize("kind", ["function", "module"])
+def test_takes_the_options_of_compiled_code_and_keeps_that_code(kind, device):
+    class Negated(nn.Module):
+        def forward(self, x):
+            return -x
+
+    plain = Negated() if kind == "module" else lambda x: -x
+    compiled = fusecut.compile(plain, fuse_single_ops=True)
+    compiled(noise(device, 4))
+    assert not fusecut.explain(plain, noise(device, 4)).kernels
+    for size in range(2, 12):
+        assert len(fusecut.explain(compiled, noise(device, size)).kernels) == 1
+    with observing() as observed:
+        compiled(noise(device, 4))
+        assert not observed.record.graphs
+        compiled(noise(device, 4, dtype=torch.float64))
+    assert len(observed.launches) == 2 and not observed.nodes()[0].symbols
+
+
+def test_kernels_have_their_names_in_the_profiler(device):
+    compiled, args = fusecut.compile(mlp), mlp_args(device)
+    compiled(*args)
+    with torch.profiler.profile() as profile:
+        compiled(*args).sum().item()
+    name = fusecut.explain(mlp, *args).kernels[0].name
+    assert name in {event.name for event in profile.events()}
+
+
+class Page(HTMLParser):
+    def __init__(self, text):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(text)
+
+    def handle_starttag(self, tag, attrs):
+        assert not {"src", "href", "onerror"} & dict(attrs).keys()
+        self.tags.append(tag)
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def test_page_of_a_deep_model_with_odd_names(tmp_path):
+    code = f"import torch\nclass Layer(torch.nn.Linear):\n  def forward(self, x): return super().forward(x).tanh() + x  # {ODD}"
+    (file := tmp_path / f"{ODD}.py").write_text(code)
+    spec = importlib.util.spec_from_file_location("layers", file)
+    spec.loader.exec_module(layers := importlib.util.module_from_spec(spec))
+    model = type(ODD, (nn.Sequential,), {})(*(layers.Layer(16, 16) for _ in range(24)))
+    report = fusecut.explain(model, noise("cpu", 8, 16))
+    report.write_html(path := tmp_path / "report.html")
+
+    text = path.read_text()
+    if browser := shutil.which("chromium"):
+        flags = ["--headless", "--no-sandbox", "--disable-background-networking", f"--user-data-dir={tmp_path / 'p'}"]
+        text = subprocess.run([browser, *flags, "--dump-dom", path.as_uri()], capture_output=True, text=True).stdout
+    page = Page(text)
+    assert not {"img", "script"} & set(page.tags)
+    assert f"{ODD}.py:3" in page.text and f"# {ODD}" in page.text and f"{ODD} - fusecut" in page.text
+    assert page.tags.count("rect") >= 2 * len(report.graphs[0].memory) > 24
+    assert page.tags.count("tr") < 48 <= len(report.kernels)

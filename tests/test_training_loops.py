@@ -1,0 +1,98 @@
+"""What surrounds a model in training: checkpoints, GradScaler, accumulation and transformers' Trainer."""
+
+import copy
+from functools import partial
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import fusecut
+from benchmarks.zoo import ZOO
+from tests.support import noise, observing
+
+
+def new_model(device):
+    return nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.GELU(), nn.Linear(16, 8)).to(device)
+
+
+@pytest.mark.parametrize("parent", [lambda module: module, nn.Sequential], ids=["alone", "inside-a-parent"])
+def test_state_dict_moves_both_ways(parent, device):
+    inner, plain, x = new_model(device).eval(), parent(new_model(device).eval()), noise(device, 4, 8)
+    keys = list(inner.state_dict())
+    compiled = parent(fusecut.compile(inner))
+    assert list(inner.state_dict()) == keys and list(compiled.state_dict()) == list(plain.state_dict())
+
+    plain.load_state_dict(compiled.state_dict())
+    torch.testing.assert_close(compiled(x), plain(x))
+    for source in (parent(new_model(device)), parent(torch.compile(new_model(device)))):
+        compiled.load_state_dict(source.state_dict())
+        assert all(map(torch.equal, inner.parameters(), source.parameters()))
+    with pytest.raises(RuntimeError, match="Missing key"):
+        compiled.load_state_dict({})
+
+    assert list(copy.deepcopy(compiled).state_dict()) == list(plain.state_dict())
+    with observing() as observed:
+        inner(x)
+    assert not observed.launches
+
+
+def test_grad_scaler_with_accumulation(device):
+    def train(model):
+        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0.1), torch.amp.GradScaler(device, init_scale=2**22)
+        losses = []
+        for batches in data:
+            for x in batches:
+                with torch.autocast(device, torch.float16):
+                    losses.append(model(x).float().square().mean())
+                scaler.scale(losses[-1]).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+        return torch.stack(losses), scaler.get_scale()
+
+    data, eager = noise(device, 10, 2, 16, 8), new_model(device)
+    with observing() as observed:
+        losses, scale = train(fusecut.compile(copy.deepcopy(eager)))
+    expected, eager_scale = train(eager)
+    torch.testing.assert_close(losses, expected, rtol=1e-2, atol=0)
+    # The first steps overflow, and are skipped.
+    assert scale == eager_scale < 2**22 and len(observed.record.graphs) == 1 and observed.launches
+
+
+def test_transformers_trainer(device, tmp_path, request):
+    accelerate = pytest.importorskip("accelerate")
+    # accelerate allows TF32 for every compiled model, so eager gets it too.
+    request.addfinalizer(partial(setattr, torch.backends.cuda.matmul, "allow_tf32", False))
+    torch.backends.cuda.matmul.allow_tf32 = device == "cuda"
+
+    def train(**settings):
+        model, batch = ZOO["gpt2"].build(small=True, dropout=False)
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            use_cpu=device == "cpu",
+            max_steps=3,
+            per_device_train_batch_size=2,
+            gradient_accumulation_steps=2,
+            learning_rate=1e-2,
+            logging_steps=1,
+            save_steps=3,
+            report_to="none",
+            **settings,
+        )
+        rows = [{"input_ids": row, "labels": row} for row in batch["input_ids"]]
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows)
+        try:
+            trainer.train()
+        finally:
+            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        return model, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
+
+    _, expected = train()
+    fusecut.register_with_accelerate()
+    with observing() as observed:
+        model, losses = train(torch_compile_backend="fusecut")
+    assert losses == pytest.approx(expected, rel=1e-3) and losses[-1] < losses[0] and observed.launches
+    saved = type(model).from_pretrained(tmp_path / "checkpoint-3")
+    torch.testing.assert_close(saved.state_dict(), model.state_dict(), check_device=False)
