@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
 import shlex
+import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache
 from importlib.metadata import version
@@ -66,58 +70,81 @@ def target_flags(backend: str, folder: Path) -> list[str]:
     ]
 
 
+class _Interrupted(Exception):
+    """`stop` ended this compilation, which says nothing about its source."""
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    """Ends a compiler and the linker that it may have started."""
+    if process.returncode is None:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+
+
 class _Pool:
     def __init__(self) -> None:
         self.threads = ThreadPoolExecutor(len(os.sched_getaffinity(0)), thread_name_prefix="fusecut-compile")
-        self.lock = threading.Lock()
         self.results: dict[str, Future[bytes]] = {}
         self.running: set[subprocess.Popen[bytes]] = set()
         self.stopped = False
 
     def compile(self, source: str, backend: str, key: str) -> bytes:
-        if (binary := disk.read(key)) is not None:
-            return binary
-        with tempfile.TemporaryDirectory(prefix="fusecut") as folder:
-            command = [tool("iree-compile"), "-", "--compile-mode=hal-executable", "--mlir-disable-threading"]
-            command += target_flags(backend, Path(folder))
-            pipe = subprocess.PIPE
-            with self.lock:
-                if self.stopped:
-                    raise CompileError("compilation was interrupted")
-                environment = os.environ | {"TMPDIR": folder}
-                process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, env=environment)
-                self.running.add(process)
+        if (binary := disk.read(key)) is None:
+            folder = Path(tempfile.mkdtemp(prefix="fusecut"))
             try:
-                binary, errors = process.communicate(source.encode(), timeout=TIME_LIMIT)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
-                raise CompileError(f"iree-compile took more than {TIME_LIMIT:g} s") from None
+                binary = self.finish(self.start(source, backend, folder), folder)
             finally:
-                self.running.discard(process)
-        if process.returncode:
-            detail = errors.decode(errors="replace").strip()[:600]
-            raise CompileError(f"iree-compile ended with status {process.returncode}: {detail}")
-        disk.write(key, binary)
+                shutil.rmtree(folder, ignore_errors=True)
+            disk.write(key, binary)
         return binary
 
-    def stop(self) -> None:
-        with self.lock:
-            self.stopped = True
-            for process in list(self.running):
-                process.kill()
-        self.threads.shutdown()
+    def start(self, source: str, backend: str, folder: Path) -> subprocess.Popen[bytes]:
+        """It talks through files, since a forked worker would hold a pipe open. Its process group is its own, so that
+        a Ctrl-C meant for other code does not look like a crash."""
+        (folder / "in").write_text(source, encoding="utf-8")
+        command = [tool("iree-compile"), "-", "--compile-mode=hal-executable", "--mlir-disable-threading"]
+        with _lock, open(folder / "in") as given, open(folder / "out", "w") as out, open(folder / "err", "w") as err:
+            if self.stopped:
+                raise _Interrupted
+            command += target_flags(backend, folder)
+            environment = os.environ | {"TMPDIR": str(folder)}
+            process = subprocess.Popen(command, stdin=given, stdout=out, stderr=err, env=environment, process_group=0)
+            self.running.add(process)
+        return process
+
+    def finish(self, process: subprocess.Popen[bytes], folder: Path) -> bytes:
+        started, timer = time.monotonic(), threading.Timer(TIME_LIMIT, _kill, [process])
+        timer.daemon = True
+        timer.start()
+        status = process.wait()
+        timer.cancel()
+        self.running.discard(process)
+        if not status:
+            return (folder / "out").read_bytes()
+        if self.stopped:
+            raise _Interrupted
+        if time.monotonic() - started >= TIME_LIMIT:
+            raise CompileError(f"iree-compile took more than {TIME_LIMIT:g} s")
+        detail = (folder / "err").read_text(errors="replace").strip()[:600]
+        raise CompileError(f"iree-compile ended with status {status}: {detail}")
 
 
 _pool = cache(_Pool)
+# Also held across a fork: a child that inherits the linker's script while it is being written keeps it from running.
+_lock = threading.Lock()
 
 
 def stop() -> None:
     """Kills the compilers that are running. What they were given is compiled again when it is next asked for."""
-    if _pool.cache_info().currsize:
+    with _lock:
+        if not _pool.cache_info().currsize:
+            return
         pool = _pool()
         _pool.cache_clear()
-        pool.stop()
+        pool.stopped = True
+        for process in list(pool.running):
+            _kill(process)
+    pool.threads.shutdown()
 
 
 def submit(source: str, backend: str) -> Future[bytes]:
@@ -125,8 +152,8 @@ def submit(source: str, backend: str) -> Future[bytes]:
     if backend == "cpu" and sys.platform != "linux":
         raise RuntimeError("fusecut's CPU kernels need Linux")
     key = disk.key(source, backend, _versions(), _host_processor() if backend == "cpu" else "")
-    pool = _pool()
-    with pool.lock:
+    with _lock:
+        pool = _pool()
         if key not in pool.results:
             pool.results[key] = pool.threads.submit(pool.compile, source, backend, key)
         return pool.results[key]
@@ -142,6 +169,8 @@ def wait(source: str, backend: str) -> bytes:
     except KeyboardInterrupt:
         stop()
         raise
+    except _Interrupted:  # by another thread
+        return wait(source, backend)
 
 
 def _show_progress(wanted: Future[bytes]) -> None:
@@ -153,6 +182,11 @@ def _show_progress(wanted: Future[bytes]) -> None:
                 break
 
 
+def _start_afresh() -> None:
+    _lock.release()
+    _pool.cache_clear()
+
+
 # The interpreter joins the pool's threads before it runs `atexit` hooks, so queued work must be dropped earlier.
 getattr(threading, "_register_atexit", atexit.register)(stop)
-os.register_at_fork(after_in_child=_pool.cache_clear)
+os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_start_afresh)

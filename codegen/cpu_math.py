@@ -11,7 +11,7 @@ from fusecut.codegen.arithmetic import Arithmetic
 from fusecut.codegen.builder import Val
 
 # IREE's polynomials for these match eager, apart from flushing denormals. Its others do not.
-_POLYNOMIALS = ("exp", "tanh", "erf", "log", "log1p", "expm1")
+_POLYNOMIALS = ("exp", "tanh", "erf", "log1p", "expm1")
 _INTRINSICS = {"abs": "fabs", "round": "roundeven"} | {name: name for name in ("floor", "ceil", "trunc", "copysign")}
 # Up to here, a multiple of the 33-bit head of pi/2 is exact in float64.
 _MAX_REDUCED_ANGLE = 2.0**20
@@ -35,6 +35,11 @@ class CpuArithmetic(Arithmetic):
         if op in ("sqrt", "rsqrt"):
             root = b.intrinsic("sqrt", x)
             return root if op == "sqrt" else b.arith("divf", 1.0, root)
+        if x.element == "f32" and op == "log":  # the polynomial takes a denormal for the smallest normal number
+            tiny = b.compare("olt", x, torch.finfo(torch.float32).tiny)
+            scaled = b.select(tiny, b.arith("mulf", x, 2.0**24), x)
+            log = b.op(f"math.log {scaled} : {x.type}", *x[1:])
+            return b.select(tiny, b.arith("subf", log, 24 * math.log(2)), log)
         if x.element == "f32" and op in _POLYNOMIALS:
             return b.op(f"math.{op} {x} : {x.type}", *x[1:])
         if x.element == "f32" and op in ("sin", "cos"):

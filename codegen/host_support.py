@@ -28,6 +28,11 @@ def conform(tensor: Tensor, sizes: Sequence[int], strides: Sequence[int], dtype:
     return fill(copy, tensor)
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory does not hold its values. Some gradients are negated views, and some zeros have no memory."""
+    return tensor.is_neg() or tensor._is_zerotensor()
+
+
 def fill(destination: Tensor, source: Tensor) -> Tensor:
     """`copy_` that also accepts a broadcast destination."""
     if 0 not in destination.stride():
@@ -58,5 +63,5 @@ NAMESPACE: dict[str, Any] = {
     "enter_device": torch.cuda._exchange_device,
     "leave_device": torch.cuda._maybe_exchange_device,
     "flatten": tree_leaves,
-    **{function.__name__: function for function in (conform, fill, check_device, without_autocast)},
+    **{function.__name__: function for function in (conform, is_lazy, fill, check_device, without_autocast)},
 }

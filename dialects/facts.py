@@ -5,6 +5,7 @@ An op without an entry runs in PyTorch, is never merged with another and is neve
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -70,9 +71,15 @@ def _refuse_cat(node: Node) -> str | None:
 
 def _refuse_masks(node: Node) -> str | None:
     indices = [index for index in node.args[1] if index is not None]
-    if not indices or any(index.layout.dtype not in (torch.int64, torch.int32) for index in indices):
+    if not indices or any(index.layout.dtype not in indexing.INDEX_DTYPES for index in indices):
         return "indexes with a mask"
     return None
+
+
+def _refuse_indices(node: Node) -> str | None:
+    index = (node.arg("index") or node.arg("indices")).layout
+    is_a_table = node.target == aten.index_select.default and index.rank > 1
+    return "eager refuses its index" if is_a_table or index.dtype not in indexing.INDEX_DTYPES else None
 
 
 def _refuse_transfer(node: Node) -> str | None:
@@ -80,13 +87,30 @@ def _refuse_transfer(node: Node) -> str | None:
     return "copies between devices" if source.layout.device != node.result.layout.device else None
 
 
+def _refuse_overflow(node: Node) -> str | None:
+    """Eager raises for these scalars, and so does the op when it runs in PyTorch."""
+    dtype = node.result.layout.dtype
+    if dtype == torch.bool:
+        return None
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    for scalar in map(node.arg, ("fill_value", "value", "min", "max")):
+        is_checked = isinstance(scalar, int | float) and (math.isfinite(scalar) or not dtype.is_floating_point)
+        if is_checked and not limits.min <= scalar <= limits.max:
+            return f"{scalar} does not fit {dtype}"
+    exponent = node.arg("exponent")
+    is_negative = isinstance(exponent, int) and exponent < 0
+    return "a negative power of integers" if is_negative and not dtype.is_floating_point else None
+
+
 def _refuse_scatter(node: Node) -> str | None:
     if node.window.overlaps_itself:
         return "writes a view that overlaps itself"
-    if node.overload == aten.copy_.default:
-        return _refuse_transfer(node)
     if node.overload == aten.index_put_.default and (reason := _refuse_masks(node)):
         return reason
+    if not indexing.SCATTERS[node.overload].fits(node):
+        return "its operands are not known to fit each other"
+    if node.overload == aten.copy_.default:
+        return _refuse_transfer(node)
     if not node.arg("include_self", True) or node.arg("reduce", "sum") not in indexing.SCATTER_REDUCTIONS:
         return "needs more than one pass"
     combines = indexing.SCATTERS[node.overload].combine(node) is not None
@@ -111,13 +135,16 @@ def _table() -> dict[Any, Fact]:
 
     for op in (aten._to_copy.default, aten.copy.default):
         table[op] = Fact(Kind.POINTWISE, FORMULAS[op], _refuse_transfer)
+    checking = "full.default full_like.default new_full.default fill.Scalar masked_fill.Scalar pow.Tensor_Scalar"
+    for op in overloads(f"{checking} clamp.default clamp_min.default clamp_max.default"):
+        table[op] = Fact(Kind.POINTWISE, FORMULAS[op], _refuse_overflow)
     add("cat.default", Kind.GATHER, indexing.cat, _refuse_cat)
     add("constant_pad_nd.default", Kind.GATHER, indexing.pad)
     add("flip.default", Kind.GATHER, indexing.flip)
     add("arange.default arange.start arange.start_step", Kind.GATHER, indexing.arange)
-    add("embedding.default", Kind.GATHER, indexing.embedding)
-    add("gather.default", Kind.GATHER, indexing.gather)
-    add("index_select.default", Kind.GATHER, indexing.index_select)
+    add("embedding.default", Kind.GATHER, indexing.embedding, _refuse_indices)
+    add("gather.default", Kind.GATHER, indexing.gather, _refuse_indices)
+    add("index_select.default", Kind.GATHER, indexing.index_select, _refuse_indices)
     add("index.Tensor _unsafe_index.Tensor", Kind.GATHER, indexing.advanced_index, _refuse_masks)
 
     add("sum.default sum.dim_IntList", Kind.REDUCTION, "add")

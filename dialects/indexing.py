@@ -22,6 +22,7 @@ Index: TypeAlias = Sequence[Size]
 
 # What a failed check raises on the CPU. Eager's indexing ops differ in the exception's type.
 INDEX_ERROR, INDEX_RUNTIME_ERROR, ZERO_DIVISION = 1, 2, 3
+INDEX_DTYPES = (torch.int64, torch.int32)
 
 
 def _with(index: Index, dim: int, position: Size) -> list[Size]:
@@ -151,6 +152,8 @@ class Scatter:
 
     shape: Callable[[Node], Index]
     write: Callable[[Elements, Node, Index], tuple[Index, Term]]
+    # Whether eager accepts the operands. Tracing does not check that, and a loop over others would leave a tensor.
+    fits: Callable[[Node], bool]
     # The primitive that merges the value into the destination. None overwrites.
     combine: Callable[[Node], str | None] = lambda node: None
 
@@ -179,6 +182,30 @@ def _index_put(at: Elements, node: Node, index: Index) -> tuple[Index, Term]:
     return _advanced(at, node.window.sizes, node.args[1], index), at.broadcast(node.args[2], index)
 
 
+def _broadcasts(sizes: Index, shape: Index) -> bool:
+    return all(size in (1, wanted) for size, wanted in zip(reversed(sizes), [*reversed(shape), *[1] * len(sizes)]))
+
+
+def _has_dtypes(node: Node) -> bool:
+    source = getattr(node.args[3], "layout", None) or node.window
+    return node.args[2].layout.dtype in INDEX_DTYPES and source.dtype == node.window.dtype
+
+
+def _rows_fit(node: Node) -> bool:
+    sizes, index, source = node.window.sizes or (1,), node.args[2].layout, node.args[3].layout
+    expected = _with(sizes, _dim(node, len(sizes)), index.numel)
+    return _has_dtypes(node) and index.rank <= 1 and list(source.sizes or (1,)) == expected
+
+
+def _values_fit(node: Node) -> bool:
+    window, indices, values = node.window, node.args[1], node.args[2].layout
+    if len(indices) > window.rank or values.dtype != window.dtype:
+        return False
+    shape, first, last = _advanced_shape(window.sizes, indices)
+    indices_fit = all(_broadcasts(index.layout.sizes, shape[first:last]) for index in indices if index)
+    return indices_fit and _broadcasts(values.sizes, shape)
+
+
 def _sizes_of(position: int) -> Callable[[Node], Index]:
     return lambda node: node.args[position].layout.sizes
 
@@ -186,17 +213,22 @@ def _sizes_of(position: int) -> Callable[[Node], Index]:
 SCATTER_REDUCTIONS = {"sum": "add", "prod": "mul", "amax": "max", "amin": "min"}
 SCATTERS = {
     aten.copy_.default: Scatter(
-        lambda node: node.window.sizes, lambda at, node, index: (index, at.broadcast(node.args[1], index))
+        lambda node: node.window.sizes,
+        lambda at, node, index: (index, at.broadcast(node.args[1], index)),
+        lambda node: _broadcasts(node.args[1].layout.sizes, node.window.sizes),
     ),
     aten.index_put_.default: Scatter(
         lambda node: _advanced_shape(node.window.sizes, node.args[1])[0],
         _index_put,
+        _values_fit,
         lambda node: "add" if node.arg("accumulate") else None,
     ),
-    aten.scatter_.src: Scatter(_sizes_of(2), _scatter),
-    aten.scatter_.value: Scatter(_sizes_of(2), _scatter),
-    aten.scatter_add_.default: Scatter(_sizes_of(2), _scatter, lambda node: "add"),
-    aten.scatter_reduce_.two: Scatter(_sizes_of(2), _scatter, lambda node: SCATTER_REDUCTIONS[node.arg("reduce")]),
-    aten.index_copy_.default: Scatter(_sizes_of(3), _index_rows),
-    aten.index_add_.default: Scatter(_sizes_of(3), _index_rows, lambda node: "add"),
+    aten.scatter_.src: Scatter(_sizes_of(2), _scatter, _has_dtypes),
+    aten.scatter_.value: Scatter(_sizes_of(2), _scatter, _has_dtypes),
+    aten.scatter_add_.default: Scatter(_sizes_of(2), _scatter, _has_dtypes, lambda node: "add"),
+    aten.scatter_reduce_.two: Scatter(
+        _sizes_of(2), _scatter, _has_dtypes, lambda node: SCATTER_REDUCTIONS[node.arg("reduce")]
+    ),
+    aten.index_copy_.default: Scatter(_sizes_of(3), _index_rows, _rows_fit),
+    aten.index_add_.default: Scatter(_sizes_of(3), _index_rows, _rows_fit, lambda node: "add"),
 }

@@ -98,6 +98,10 @@ def _sign(x: Term) -> Term:
     return x if x.dtype == torch.bool else (x > 0).to(x.dtype) - (x < 0).to(x.dtype)
 
 
+def _sign_bit(x: Term) -> Term:
+    return (apply("copysign", 1, x) if x.dtype.is_floating_point else x) < 0
+
+
 def _abs(x: Term) -> Term:
     return apply("abs", x) if x.dtype.is_floating_point else select(x < 0, -x, x) if x.dtype.is_signed else x
 
@@ -277,6 +281,7 @@ def _formulas() -> dict[Any, Formula]:
     add("gt.Tensor gt.Scalar", lambda a, b: a > b, common)
     add("ge.Tensor ge.Scalar", lambda a, b: a >= b, common)
     add("isnan.default", lambda x: x.ne(x), common)
+    add("signbit.default", _sign_bit, common)
     add("isinf.default", _is_infinite, none)
     for name in ("and", "or", "xor"):
         add(f"bitwise_{name}.Tensor bitwise_{name}.Scalar bitwise_{name}.Scalar_Tensor", _call(name))

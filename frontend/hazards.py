@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Sequence
+from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusecut.dialects import expr
 from fusecut.dialects.graph import Graph
@@ -18,6 +20,7 @@ from fusecut.frontend.examples import storage_of
 OVERLAP = "an input that is written overlaps another input"
 # Sets of addresses that are remembered as free of overlap. PyTorch's allocator cycles through a few.
 _REMEMBERED = 16
+_IN_PLACE_OPERATORS = ("iadd", "isub", "imul", "itruediv", "ifloordiv", "imod", "ipow", "iand", "ior", "ixor")
 _DETACHING = ("detach", "_get_data_attr")
 
 
@@ -41,6 +44,46 @@ def check_detached_writes(gm: GraphModule) -> None:
         is_detached = node.op.startswith("call") and getattr(node.target, "__name__", node.target) in _DETACHING
         if is_detached and getattr(node.meta.get("example_value"), "grad_fn", None) is not None:
             raise Uncompilable("it writes a value that requires a gradient into a detached alias")
+
+
+def check_destinations(gm: GraphModule) -> None:
+    """Functionalization drops the checks that eager makes of what an in-place or `out=` op writes."""
+    for node in gm.graph.nodes:
+        name = getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
+        is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and _writes_elements(name))
+        if not (is_in_place and node.args) and node.kwargs.get("out") is None:
+            continue
+        written = _strided_examples(node.args[0] if is_in_place else node.kwargs["out"])
+        read = _strided_examples([node.args[is_in_place:], {**node.kwargs, "out": None}])
+        for tensor in written:
+            if any(statically_known_true((step == 0) & (n > 1)) for n, step in zip(tensor.shape, tensor.stride())):
+                raise Uncompilable(f"`{name}` writes a broadcast tensor")
+            if any(_overlaps_in_part(tensor, other) for other in read):
+                raise Uncompilable(f"`{name}` writes memory that it also reads at other indices")
+            if not is_in_place and tensor.dtype not in (torch.bool, torch.int64, *(other.dtype for other in read)):
+                raise Uncompilable(f"`{name}` converts its result to the dtype of `out`")
+
+
+@cache
+def _writes_elements(name: str) -> bool:
+    packet = None if name.startswith("_") or name == "requires_grad_" else getattr(torch.ops.aten, name, None)
+    return bool(packet) and all(torch.Tag.inplace_view not in getattr(packet, each).tags for each in packet.overloads())
+
+
+def _strided_examples(args: Any) -> list[torch.Tensor]:
+    found: list[Any] = []
+    fx.node.map_arg(args, lambda node: found.append(node.meta.get("example_value")))
+    return [example for example in found if storage_of(example) is not None]
+
+
+def _overlaps_in_part(first: torch.Tensor, second: torch.Tensor) -> bool:
+    """Eager notices this only between tensors without gaps."""
+    layouts = [(each.storage_offset(), each.numel(), *each.stride()) for each in (first, second)]
+    if storage_of(first) != storage_of(second) or any(type(n) is not int for each in layouts for n in each):
+        return False
+    starts, spans = [each.storage_offset() * each.itemsize for each in (first, second)], [first.nbytes, second.nbytes]
+    is_same = layouts[0][:2] == layouts[1][:2] and (first.shape != second.shape or layouts[0] == layouts[1])
+    return not is_same and spans == [_span(first), _span(second)] and _overlap(starts, spans, [True, False])
 
 
 def protect_scalar_writes(gm: GraphModule) -> bool:

@@ -55,3 +55,71 @@ def test_sizes_that_depend_on_values(device):
         return (chosen[:, None] * 2).sum() * x.cos() + chosen.shape[0], chosen, x * (x > 0).sum().item()
 
     check(fn, lambda: [noise(device, 8, 8, grad=True)])
+
+
+def test_sizes_become_dynamic_after_one_recompilation(device):
+    fn = PROGRAMS["softmax"]
+    compiled = fusecut.compile(fn)
+    with observing() as observed:
+        for rows in range(5, 25):
+            assert_same_call(compiled, fn, lambda rows=rows: [noise(device, rows, 16, grad=True)])
+    assert len(observed.record.graphs) == 2 and len(observed.launches) == 40
+
+
+def test_marked_sizes_that_are_equal_only_at_first(device):
+    def fn(x, y):
+        return (x[:, None] * y).sum(0).cos()
+
+    def make_args(rows, columns):
+        args = noise(device, rows, grad=True), noise(device, columns, grad=True)
+        for arg in args:
+            torch._dynamo.mark_dynamic(arg, 0)
+        return args
+
+    compiled = fusecut.compile(fn)
+    with observing() as observed:
+        for sizes in ((16, 16), (3, 40), (35, 2)):
+            assert_same_call(compiled, fn, lambda sizes=sizes: make_args(*sizes), rtol=1e-4, atol=1e-4)
+    assert len(observed.record.graphs) == 1 and observed.launches
+
+
+@pytest.mark.parametrize("captured", [False, True])
+def test_masks_and_items_that_change_between_calls(captured, device):
+    def fn(x, limit):
+        rows = (x.sum(1) > limit).nonzero()[:, 0]
+        x = x * 2 + 1
+        x[x > 2] = 0
+        return x[rows].exp().sum(0) + limit.item(), x * (x > 0).sum().item()
+
+    compiled = fusecut.compile(fn, fullgraph=captured)
+    with observing() as observed:
+        for limit in (0.0, 99.0, -99.0, 1.5):
+            assert_same_call(
+                compiled, fn, lambda limit=limit: [noise(device, 8, 8, grad=True), torch.tensor(limit, device=device)]
+            )
+    assert observed.launches
+
+
+@pytest.mark.parametrize("dynamic", [None, True])
+def test_scalars_in_every_role_do_not_go_stale(dynamic, device):
+    def fn(x, rate, count, flag):
+        y = torch.add(x, x.sin(), alpha=rate).clamp(max=rate) ** count + torch.full_like(x, count)
+        return (F.leaky_relu(y, rate) / (1 - rate**count)).roll(count)[:count] * flag
+
+    compiled = fusecut.compile(fn, dynamic=dynamic)
+    for scalars in ((0.5, 2, True), (0.25, 3, True), (0.75, 4, False)):
+        assert_same_call(compiled, fn, lambda scalars=scalars: [noise(device, 8, grad=True), *scalars])
+
+
+def test_a_float64_scalar_tensor_is_not_taken_for_a_python_float(device):
+    def fn(total, x):
+        total.add_(x[0].cpu())
+        return x.sin() * 2
+
+    compiled = fusecut.compile(fn)
+    with observing() as observed:
+        for start in (1.0, 2.0):
+            assert_same_call(
+                compiled, fn, lambda start=start: [torch.tensor(start, dtype=torch.float64), noise(device, 8)]
+            )
+    assert observed.launches

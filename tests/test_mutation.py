@@ -66,6 +66,33 @@ def test_custom_op_writes_a_list_of_views(device, either_wrapper):
     check(fn, lambda: [noise(device, 5, 8)[1:], noise(device, 8), noise(device, 8)])
 
 
+def test_custom_op_reads_its_own_writes_through_another_argument(device):
+    def fn(table, other):
+        return add_to_each([table[1], other], None, table[1]) + 1
+
+    observed = check(fn, lambda: [noise(device, 5, 8), noise(device, 8)], kernels=False, dynamic=True)
+    assert not observed.copies
+
+
+def test_what_a_custom_op_overwrites_in_backward_is_made_there(device):
+    class Shifted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            y = x.sin()
+            ctx.save_for_backward(x, y)
+            return y * 2
+
+        @staticmethod
+        def backward(ctx, grad):
+            scratch = ctx.saved_tensors[1].clone()
+            add_to_each([scratch], None, grad)
+            return scratch
+
+    observed = check(lambda x: Shifted.apply(x), lambda: [noise(device, 4, 8, grad=True)], kernels=False)
+    forward = observed.record.graphs[0].module.functions["forward"]
+    assert not observed.copies and forward.outputs[1:] == forward.args
+
+
 def by_index(cache, rows, new):
     cache[:, rows] = new * 2
 
@@ -90,13 +117,27 @@ def by_custom_op(cache, rows, new):
     sin_cos(new, cache[:, 3:5], cache[:, 8:10])
 
 
+def by_custom_op_that_reads_it(cache, rows, new):
+    sin_cos(cache[:, :2], cache[:, 3:5], cache[:, 8:10])
+
+
 def everywhere(cache, rows, new):
     cache.mul_(0.5).add_(new[:, :1])
 
 
 @pytest.mark.parametrize("reads_it", [False, True])
 @pytest.mark.parametrize(
-    "update", [by_index, by_index_copy, by_slice, by_adding_to_a_slice, by_index_in_a_view, by_custom_op, everywhere]
+    "update",
+    [
+        by_index,
+        by_index_copy,
+        by_slice,
+        by_adding_to_a_slice,
+        by_index_in_a_view,
+        by_custom_op,
+        by_custom_op_that_reads_it,
+        everywhere,
+    ],
 )
 def test_cache_is_updated_in_place(update, reads_it, device):
     def fn(cache, rows, new):
@@ -155,6 +196,12 @@ def old_value_is_returned(x, y):
 )
 def test_writes_and_aliases(fn, device):
     check(fn, lambda: [noise(device, 9, 8)[1:], noise(device, 8, 8)], fuse_single_ops=True)
+
+
+def test_each_copy_that_stays_has_a_reason(device):
+    observed = check(transpose_into_itself, lambda: [noise(device, 8, 8), noise(device, 8, 8)], fuse_single_ops=True)
+    kept = [node for node in observed.nodes() if node.name in ("fusecut.clone", "fusecut.write_back")]
+    assert kept and all(node.attrs["reason"] for node in kept)
 
 
 def test_gradient_through_a_written_input(device):

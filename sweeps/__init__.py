@@ -1,0 +1,1 @@
+"""Long comparisons with eager: random programs, and PyTorch's own op tests."""

@@ -1,0 +1,49 @@
+"""Programs on which a sweep once failed, shrunk. Each has part of the reason why it runs uncompiled, if it does."""
+
+from sweeps.programs import Program
+
+SHRUNK = {}
+
+
+def case(name, setup, steps, outputs, uncompiled="", dynamic=False):
+    SHRUNK[name] = Program(*(tuple(text.split("; ")) for text in (setup, steps, outputs)), dynamic), uncompiled
+
+
+SQUARE = "b0 = noise(0, [4, 4], f64); x0 = b0"
+TRAINED = "l0 = noise(0, [4, 4], f64).requires_grad_(); b0 = l0 * 1"
+
+case("custom_op_reads_what_it_writes", SQUARE, "v0 = ops.step_all([x0, x0[2:]], None, x0); v1 = v0 + 1", "v1")
+case("custom_op_writes_a_symbolic_view", SQUARE, "ops.exchange(x0.mT, x0[1:3]); v0 = x0 + 1", "v0", dynamic=True)
+case("custom_op_writes_a_detached_alias", SQUARE, "ops.exchange(x0, x0.detach())", "x0", "two aliases")
+case(
+    "scatter_keeps_strides",
+    "b0 = noise(0, [4, 4], f64); x0 = b0.mT; x1 = indices([[3], [0]])",
+    "v0 = x0 * 1; v0.scatter_(0, x1, 2.0); v1 = v0 + 1",
+    "v0; v1",
+)
+case(
+    "scatter_through_a_transposed_reshape",
+    "b0 = noise(0, [8], f64); x0 = b0; x1 = indices([[3], [0]])",
+    "x0.view(2, 4).mT.scatter_(0, x1, 2.0); v0 = x0 + 1",
+    "v0",
+)
+case(
+    "write_to_a_float64_scalar",
+    "b0 = noise(0, [8], f64); x0 = b0[3]; x1 = noise(1, [4], f64)",
+    "x0.add_(x1[2]); v0 = x1 + 1",
+    "v0",
+)
+case("history_for_a_detached_alias", f"{TRAINED}; x0 = b0", "v0 = x0.detach(); v0[1].copy_(x0[0])", "v0", "detached")
+case(
+    "saved_input_shares_a_version_with_a_written_one",
+    f"{TRAINED}; x0 = b0[:1]; x1 = b0[1:]",
+    "v0 = x1.clone(); x0.fill_(1.5); v1 = v0 * v0",
+    "v1",
+)
+case(
+    "overlapping_inputs_that_aot_autograd_cannot_trace",
+    f"{TRAINED}; x0 = b0.diagonal(); x1 = b0",
+    "with torch.no_grad(): x1.add_(x0 * 2); v0 = x0 + x0",
+    "v0",
+    "AOTAutograd",
+)

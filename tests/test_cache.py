@@ -1,0 +1,66 @@
+"""The disk cache of compiled kernels."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from fusecut.codegen import compiler, launch
+from fusecut.runtime import cache
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    compiler.stop()
+    monkeypatch.setenv("FUSECUT_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def compile_afresh():
+    compiler.stop()
+    return compiler.wait(launch.parallel_for_source(), "cpu")
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[: len(data) // 2], lambda data: b"", lambda data: data[::-1]])
+def test_a_damaged_entry_is_compiled_again(damage, folder):
+    compile_afresh()
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.read(entry.stem) is None
+    assert compile_afresh() == cache.read(entry.stem)
+
+
+def test_a_folder_that_cannot_be_written_warns_once(folder):
+    folder.touch()  # permissions would not stop root
+    with pytest.warns(UserWarning, match="cannot write its cache") as caught:
+        assert compile_afresh() and compile_afresh()
+    assert len(caught) == 1
+
+
+def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
+    monkeypatch.setattr(cache, "MAX_BYTES", 10_000)
+    for number in range(30):
+        cache.write(f"entry{number}", bytes(1000))
+        os.utime(folder / f"entry{number}.kernel", (number, number))
+        assert cache.read("entry0")
+    assert sum(entry.stat().st_size for entry in folder.iterdir()) <= 10_000
+    assert cache.read("entry29") and not cache.read("entry1")
+
+
+def test_a_warm_start_runs_no_compiler(device):
+    code = f"""
+import sys, torch, fusecut
+from fusecut.codegen import compiler
+from fusecut.runtime import trace
+if sys.argv[1] == "warm":
+    compiler.tool = None
+x, w = (torch.randn(9, 40, device="{device}", requires_grad=True) for _ in range(2))
+with trace.recording() as launches:
+    fusecut.compile(lambda x, w: ((x * w).softmax(1).sum(0), x.T.sin() + 1), dynamic=True)(x, w)[0].sum().backward()
+assert launches
+"""
+    for hash_seed, start in enumerate(("cold", "warm"), 1):
+        subprocess.run(
+            [sys.executable, "-c", code, start], check=True, env=os.environ | {"PYTHONHASHSEED": f"{hash_seed}"}
+        )

@@ -1,0 +1,85 @@
+"""A quick slice of each sweep, the programs on which they once failed, and the sweeps' own means of detection."""
+
+import datetime
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from fusecut.dialects import facts, pointwise
+from sweeps import fuzz, mutation, opinfo, programs
+from sweeps.programs import COMPILED, Program
+from sweeps.runner import FAILED
+from tests.shrunk_programs import SHRUNK
+
+pytestmark = pytest.mark.filterwarnings("ignore:fusecut runs a graph uncompiled", "ignore::UserWarning:torch")
+# Each day takes another slice of the op database.
+ROTATION = int(os.environ.get("FUSECUT_TEST_ROTATION", datetime.date.today().toordinal()))
+SLICES = 100
+
+
+def failures(results):
+    return [result for result in results if result["status"] == FAILED]
+
+
+@pytest.mark.parametrize("generate", [mutation.generate, fuzz.generate], ids=["mutation", "fuzz"])
+def test_random_programs(generate, device):
+    results = programs.sweep(generate, device, range(24))
+    assert not failures(results)
+    assert sum(result["status"] == COMPILED for result in results) >= 18
+
+
+def test_random_programs_on_the_cuda_schedules():
+    assert {result["status"] for result in programs.sweep(fuzz.generate, "emulated", range(24, 30))} == {COMPILED}
+
+
+@pytest.mark.parametrize("name", SHRUNK)
+def test_shrunk_failure(name, device):
+    program, reason = SHRUNK[name]
+    reasons, launches = programs.check([program], device)
+    assert reason in reasons[0] if reason else launches and not reasons
+
+
+def test_a_rotating_slice_of_the_op_database(device):
+    names = list(opinfo.database())[ROTATION % SLICES :: SLICES]
+    assert not failures(opinfo.sweep(opinfo.Settings(device), names)), f"FUSECUT_TEST_ROTATION={ROTATION}"
+
+
+def test_core_pointwise_reduction_and_view_ops_all_have_a_lowering():
+    from fusecut.frontend import builder, decompositions
+
+    names = [name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    ops = [getattr(getattr(torch.ops.aten, name, None), overload or "default", None) for name, _, overload in names]
+    core = [op for op in ops if op and torch.Tag.core in op.tags and not op._schema.is_mutable]
+    wanted = [op for op in core if op.is_view or {torch.Tag.pointwise, torch.Tag.reduction} & set(op.tags)]
+    missing = [op for op in wanted if not (builder.is_native(op) or decompositions.rule_for(op) or op._can_decompose())]
+    assert len(wanted) > 100 and not missing
+
+
+@pytest.fixture
+def wrong_cosine(monkeypatch):
+    from fusecut.codegen import kernel
+
+    sine = facts.Fact(facts.Kind.POINTWISE, pointwise.FORMULAS[torch.ops.aten.sin.default])
+    monkeypatch.setitem(facts.FACTS, torch.ops.aten.cos.default, sine)
+    kernel._slot.cache_clear()
+    yield
+    kernel._slot.cache_clear()
+
+
+def test_a_wrong_formula_is_found_and_shrunk(wrong_cosine):
+    steps = ("v0 = x0 + x1", "v1 = v0.cos()", "v2 = v1 * 2")
+    program = Program(("x0 = noise(0, [9], f32)", "x1 = noise(1, [9], f32)"), steps, ("v2",))
+    shrunk = programs.shrink(program, lambda each: failures(programs.sweep(lambda seed: each, "cpu", [0])))
+    assert shrunk == Program(program.setup[:1], ("v1 = x0.cos()",), ("v1",))
+
+
+def test_the_command_resumes(tmp_path):
+    out = tmp_path / "results"
+    out.write_text(json.dumps({"case": 8, "status": "compiled earlier"}) + "\n")
+    command = [sys.executable, "-m", "sweeps.mutation", "--seeds", "8:10", "--out", out]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert "2 of 2 programs ran on cpu: {'compiled earlier': 1, 'compiled': 1}" in printed
