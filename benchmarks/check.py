@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def relative_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    """‖actual − expected‖ / ‖expected‖, each side taken as one long vector."""
+    """‖actual - expected‖ / ‖expected‖, each side taken as one long vector."""
     differences, norms = [], []
     for ours, theirs in zip(actual, expected, strict=True):
         if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype):

@@ -54,7 +54,7 @@ def work(task: Task, lock: int, prepare: Prepare, args: Namespace, recorder: Rec
         faulthandler.dump_traceback_later(args.timeout, exit=True)
         try:
             yield
-        except Exception as error:  # noqa: BLE001
+        except Exception as error:
             recorder.log(f"{case} {task.contender}: traceback", traceback.format_exc())
             summary = " ".join(f"{type(error).__name__}: {error}".split())
             recorder.record(case, task.contender, {"status": "FAILED", "note": summary[:160]})

@@ -30,6 +30,9 @@ class Assumptions:
             return min(size, cap)
         return self._ask(size, lambda value: min(max(power_of_two(value), floor), cap))
 
+    def is_zero(self, size: Size) -> bool:
+        return self._ask(size, lambda value: value == 0)
+
     def is_multiple(self, size: Size, factor: int) -> bool:
         return self._ask(size, lambda value: value % factor == 0)
 

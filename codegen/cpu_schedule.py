@@ -126,7 +126,8 @@ def _walk(
             )
         return line(indices.unflatten(number, dict(outer)), axis, first, last, state)
 
-    bounds = expr.floordiv(start, count, indices.ranges), expr.ceildiv(stop, count, indices.ranges), 1
+    length = expr.maximum(count, 1)  # what is left over of a run-time size may be nothing
+    bounds = expr.floordiv(start, length, indices.ranges), expr.ceildiv(stop, length, indices.ranges), 1
     return indices.loop(bounds, state, each_line, lines)
 
 

@@ -154,6 +154,8 @@ class _Reduction:
         """The thread's share of a row that stays in registers."""
         steps = []
         for box in self.along:
+            if not expr.at_most(1, box.units) and self.assumptions.is_zero(box.units):
+                continue  # it has no element that could stand in
             for first in range(0, self.assumptions.most(box.units, 1 << 24, floor=8), self.teams.members):
                 unit, valid = self.indices.clamped(first + member, box.units)
                 steps.append(Step(box.at(self.indices, unit), box.lanes, valid))

@@ -37,7 +37,7 @@ def hub_is_reachable() -> bool:
     """Ask once, where a download would retry for minutes."""
     try:
         huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(MODEL, "config.json"), timeout=5)
-    except Exception:  # noqa: BLE001 - the types depend on which HTTP library this version of the hub client uses
+    except Exception:  # the types depend on which HTTP library this version of the hub client uses
         return False
     return True
 

@@ -180,6 +180,23 @@ def test_sizes_are_arguments(where):
     assert len(observed.record.graphs) == 1 and observed.launches
 
 
+def test_ragged_parts_of_aligned_rows_may_be_empty(where):
+    def fn(x, like):
+        part = x[..., : len(like)] * 2
+        return part.sum((0, 2)), part.softmax(-1)
+
+    compiled = fusecut.compile(fn, fuse_single_ops=True)
+    with observing() as observed:
+        for length in (21, 32, 3):
+
+            def make_args(length=length):
+                torch._dynamo.mark_dynamic(like := noise(where, length), 0)
+                return noise(where, 3, 5, 64), like
+
+            assert_same_call(compiled, fn, make_args, rtol=1e-4, atol=1e-4)
+    assert len(observed.record.graphs) == 1 and observed.launches
+
+
 def test_many_small_updates_share_a_launch(where):
     def fn(*tensors):
         for tensor in tensors:
