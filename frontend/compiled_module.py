@@ -11,7 +11,7 @@ _WRAPPED = "_orig_mod."
 
 
 class CompiledModule(OptimizedModule):
-    """`torch.compile`'s wrapper, which puts `_orig_mod.` in every key, without that prefix. It still loads keys with it."""
+    """`torch.compile`'s wrapper without the `_orig_mod.` that it puts in every key. It still loads such keys."""
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._orig_mod.state_dict(*args, **kwargs)

@@ -142,7 +142,8 @@ class Page(HTMLParser):
 
 
 def test_page_of_a_deep_model_with_odd_names(tmp_path):
-    code = f"import torch\nclass Layer(torch.nn.Linear):\n  def forward(self, x): return super().forward(x).tanh() + x  # {ODD}"
+    code = "import torch\nclass Layer(torch.nn.Linear):\n"
+    code += f"  def forward(self, x): return super().forward(x).tanh() + x  # {ODD}"
     (file := tmp_path / f"{ODD}.py").write_text(code)
     spec = importlib.util.spec_from_file_location("layers", file)
     spec.loader.exec_module(layers := importlib.util.module_from_spec(spec))

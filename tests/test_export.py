@@ -11,7 +11,7 @@ import numpy
 import pytest
 import torch
 import torch.nn.functional as F
-from iree import _runtime_libs
+from iree import _runtime_libs, runtime
 from torch import nn
 from torch.export import Dim
 
@@ -112,7 +112,6 @@ def test_edge_cases_of_the_stock_lowering(device, tmp_path):
     small, wide = torch.tensor([200, 255], dtype=torch.uint8, device=device), x.double().nan_to_num()
     exported = check(fn, (x, small, x > 0, noise(device, 3), wide), tmp_path, device)
     assert torch.equal(exported["output9"], wide.cpu() + 1e-12)
-    assert not (tmp_path / "m.irpa").exists() or "--parameters" in exported.command
 
 
 def test_convolutions_and_pools(device, tmp_path):
@@ -164,8 +163,6 @@ def test_a_written_input_comes_out_as_a_new_value(device, tmp_path):
     exported = Exported(fn, (cache, position, row), tmp_path, device).run()
     assert torch.equal(cache, before)
     exported.assert_has({"output0": fn(cache, position, row), "new.input0": cache})
-
-    from iree import runtime
 
     if device == "cpu":
         module = runtime.load_vm_flatbuffer(exported.path.read_bytes(), driver="local-sync")

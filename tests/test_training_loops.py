@@ -61,9 +61,10 @@ def test_grad_scaler_with_accumulation(device):
     assert scale == eager_scale < 2**22 and len(observed.record.graphs) == 1 and observed.launches
 
 
-def test_transformers_trainer(device, tmp_path, request):
+def test_transformers_trainer(device, tmp_path, request, monkeypatch):
     accelerate = pytest.importorskip("accelerate")
-    # accelerate allows TF32 for every compiled model, so eager gets it too.
+    # Both libraries allow TF32 for a compiled model. Only accelerate's switch can be put back, and eager gets it too.
+    monkeypatch.setattr("transformers.training_args.is_torch_tf32_available", lambda: False)
     request.addfinalizer(partial(setattr, torch.backends.cuda.matmul, "allow_tf32", False))
     torch.backends.cuda.matmul.allow_tf32 = device == "cuda"
 

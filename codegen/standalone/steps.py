@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -25,27 +24,22 @@ aten = torch.ops.aten
 MAX_BINDINGS = 16
 
 
-class Compiled(NamedTuple):
-    variant: Variant
-    shared: dict[int, int]
-
-
 class Kernels:
     """The kernels of a module, each once."""
 
     def __init__(self) -> None:
-        self.made: dict[object, Compiled] = {}
+        self.made: dict[object, Variant] = {}
 
-    def for_group(self, node: Node) -> Compiled:
+    def for_group(self, node: Node) -> Variant:
         group = Kernel(node, partial(fallback.in_pytorch, node)).variants
         if group not in self.made:
             name, backend = f"{group.name}_{len(self.made)}", BACKENDS[group.device.type]
-            self.made[group] = Compiled(make_variant(name, group.bodies, backend, group.shared, None), group.shared)
+            self.made[group] = make_variant(name, group.bodies, backend, group.shared, None)
         return self.made[group]
 
     def sources(self) -> list[str]:
         """Each names its pipeline layout alike, so the name is written out."""
-        parts = (d.source.partition("\n") for kernel in self.made.values() for d in kernel.variant.dispatches)
+        parts = (d.source.partition("\n") for variant in self.made.values() for d in variant.dispatches)
         return [body.replace("#layout", alias.removeprefix("#layout = ")) for alias, _, body in parts]
 
 
@@ -108,7 +102,7 @@ class Steps:
         return self.storage[group.result]
 
     def launch(self, node: Node) -> None:
-        variant, shared = self.kernels.for_group(node)
+        variant = self.kernels.for_group(node)
         first, writes = len(node.args), node.attrs.get("writes") or [-1] * len(node.results)
         buffers = {
             number: self.span(node.args[written]) if written >= 0 else self.text.allocate(layout.extent, layout.dtype)

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
+from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
 from torch._functorch.aot_autograd import aot_module_simplified
 from torch._guards import detect_fake_mode
 from torch.nn.attention import SDPBackend, sdpa_kernel
@@ -17,10 +18,11 @@ from torch.utils import _pytree as pytree
 
 from fusecut.codegen.standalone.errors import ExportError
 from fusecut.dialects.graph import Graph
-from fusecut.frontend import importer, thin
+from fusecut.frontend import hazards, importer, thin
 from fusecut.frontend.attention import compile_with_attention
 from fusecut.frontend.examples import Examples
 from fusecut.frontend.exporting.rules import RULES
+from fusecut.frontend.keep_strides import keep_strides
 from fusecut.frontend.loss import chunk_losses
 from fusecut.pipelines.options import Options
 
@@ -64,6 +66,8 @@ def capture(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], training: b
             )
         except (Captured, ExportError) as outcome:
             outcomes.append(outcome)
+        except hazards.Uncompilable as refusal:
+            outcomes.append(ExportError(f"cannot export this call: {refusal}"))
         return finish
 
     def finish(*inputs: Any) -> NoReturn:
@@ -124,6 +128,12 @@ def _import(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Any:
         examples = Examples(detect_fake_mode(values), values)
         function = importer.import_graph(functional, examples, options, num_fwd_outputs)
         results = list(functional.graph.find_nodes(op="output")[0].meta["desc"])
+        written = [result.mutated_input for result in results if isinstance(result, InputMutationAOTOutput)]
+        hazards.check_strided_reads(gm, {each.idx for each in written if hasattr(each, "idx")})
+        hazards.check_windows(function)
         raise Captured(function, examples, inputs, [node.meta["desc"] for node in placeholders], results)
 
+    gm = keep_strides(gm)
+    hazards.check_detached_writes(gm)
+    hazards.check_destinations(gm)
     return aot_module_simplified(gm, inputs, stop, partition_fn=stop, decompositions=RULES)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from fusecut.dialects.facts import MAX_CAT_PIECES
 from fusecut.dialects.graph import overloads
+from fusecut.frontend.decompositions import random
 from fusecut.frontend.decompositions.rules import widened
 
 aten = torch.ops.aten
@@ -52,6 +53,13 @@ def _scaled_sum(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alp
 @_rule("mv.default dot.default")
 def _times_vector(left: Tensor, vector: Tensor) -> Tensor:
     return (widened(left) * widened(vector)).sum(-1).to(left.dtype)
+
+
+@_rule("native_dropout.default")
+def _dropout(x: Tensor, p: float, train: bool | None) -> Any:
+    """Never in eager's way, which needs PyTorch's generator."""
+    results = random.dropout(x, p, train)
+    return results if results is NotImplemented else (results[0].to(x.dtype), results[1])
 
 
 @_rule("cat.default")
