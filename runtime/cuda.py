@@ -70,6 +70,8 @@ def _context(device: int) -> Any:
 
 def _in_context(device: int, call: Callable[[], tuple]) -> Any:
     driver = _driver()
+    if not int(_checked(*driver.cuCtxGetCurrent())):  # as the runtime API does on a thread's first call
+        _checked(*driver.cuCtxSetCurrent(_context(torch.cuda.current_device())))
     _checked(*driver.cuCtxPushCurrent(_context(device)))
     try:
         return _checked(*call())
