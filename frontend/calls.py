@@ -10,6 +10,7 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
 from torch.utils import _pytree as pytree
 
+from fusecut.dialects import expr
 from fusecut.dialects.graph import Value
 from fusecut.frontend.builder import Builder, strided_view
 from fusecut.frontend.hazards import Uncompilable
@@ -113,9 +114,11 @@ def _as_part(op: Any, value: Value, bases: list[Value]) -> Any:
             ancestor = value
             while ancestor is not base and ancestor.node and ancestor.node.is_view:
                 ancestor = ancestor.node.args[0]
-            if ancestor is not base:
+            start, end = value.offset - base.offset, base.layout.extent - value.layout.extent
+            is_inside = value.root is base.root and base.layout.is_dense and expr.in_range(start, end + 1, {})
+            if ancestor is not base and not is_inside:
                 raise Uncompilable(f"{op} reads an alias of what it writes, which is not a view of it")
-            return {"part": (number, value.layout.sizes, value.layout.strides, value.offset - base.offset)}
+            return {"part": (number, value.layout.sizes, value.layout.strides, start)}
     return value
 
 

@@ -46,6 +46,8 @@ def _loses_strides(node: fx.Node) -> bool:
 def _returns_contiguous(name: str) -> bool:
     if not name.endswith("_") or name.startswith("_") or name in _KEEPING:
         return False
+    if name == "masked_fill_":  # pointwise, but its result starts as a contiguous copy
+        return True
     packets = [getattr(torch.ops.aten, each, None) for each in (name, name[:-1])]
     if packets[0] is None:
         return False

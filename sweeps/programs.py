@@ -222,7 +222,7 @@ def _outcomes(programs: dict[int, Program], device: str) -> list[Result]:
             outcome["status"] = UNTRACED
     if outcome["status"] != COMPILED and len(programs) > 1:
         apart = [result for seed in programs for result in _outcomes({seed: programs[seed]}, device)]
-        if outcome["status"] != FAILED or any(result["status"] == FAILED for result in apart):
+        if outcome["status"] != FAILED or any(result["status"] in (FAILED, UNTRACED) for result in apart):
             return apart
         outcome["detail"] = f"only together with {list(programs)}: {outcome['detail']}"
     return [{"case": seed} | outcome for seed in programs]

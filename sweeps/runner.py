@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import gc
 import json
+import logging
 import multiprocessing
 import signal
 import time
@@ -114,6 +115,7 @@ class _Worker:
 def _serve(work: Work, pipe: Connection) -> None:
     torch.set_num_threads(1)
     torch.backends.cudnn.allow_tf32 = False
+    logging.disable(logging.ERROR)  # PyTorch logs each error input's traceback
     warnings.simplefilter("ignore")
     warnings.filterwarnings("error", "the kernel for .* failed to compile")
     while True:

@@ -27,6 +27,7 @@ case(
     "x0.view(2, 4).mT.scatter_(0, x1, 2.0); v0 = x0 + 1",
     "v0",
 )
+case("masked_fill_keeps_strides", SQUARE, "x0.mT.masked_fill_(x0 > 0, 2); v0 = x0 + 1", "v0")
 case(
     "write_to_a_float64_scalar",
     "b0 = noise(0, [8], f64); x0 = b0[3]; x1 = noise(1, [4], f64)",

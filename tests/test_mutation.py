@@ -185,6 +185,11 @@ def views_of_a_result(x, y):
     return z, z[2:], z.T, z.clone(), x * y + 1, x.clone()
 
 
+def idle_dropout_is_no_copy(x, y):
+    nn.functional.dropout(x, 0.5, training=False).mul_(y)
+    return nn.functional.dropout(y, 0.0)
+
+
 def old_value_is_returned(x, y):
     old = x * 1
     x.diagonal().zero_()
@@ -192,7 +197,16 @@ def old_value_is_returned(x, y):
 
 
 @pytest.mark.parametrize(
-    "fn", [swap, shift, transpose_into_itself, views_of_a_written_input, views_of_a_result, old_value_is_returned]
+    "fn",
+    [
+        swap,
+        shift,
+        transpose_into_itself,
+        views_of_a_written_input,
+        views_of_a_result,
+        idle_dropout_is_no_copy,
+        old_value_is_returned,
+    ],
 )
 def test_writes_and_aliases(fn, device):
     check(fn, lambda: [noise(device, 9, 8)[1:], noise(device, 8, 8)], fuse_single_ops=True)

@@ -7,9 +7,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fusecut.dialects.terms import HALVES
 from fusecut.frontend.decompositions.rules import positions, rule, widened
 
+aten = torch.ops.aten
+# Converting this many elements takes no longer than the launch that a fused scatter saves.
+_SMALL_DESTINATION = 1 << 14
 # Atomics on a table this small queue up: a sum for each of its rows is faster.
 _SMALL_TABLE_ROWS, _SMALL_TABLE_ELEMENTS = 64, 4096
 
@@ -50,9 +55,46 @@ def embedding_backward(grad: Tensor, rows: Tensor, count: int, padding: int, by_
     return grad.new_zeros([count, grad.shape[-1]]).index_put([rows], grad, accumulate=True)
 
 
+def _is_worth_widening(x: Tensor, source: Tensor) -> bool:
+    """Kernels accumulate only in float32, and a float32 copy of the destination must cost little beside the scatter."""
+    is_small = any(statically_known_true(x.numel() <= most) for most in (_SMALL_DESTINATION, source.numel()))
+    return x.dtype in HALVES and source.dtype == x.dtype and is_small
+
+
+@rule("scatter_add.default")
+def scatter_add(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Any:
+    return widened(x).scatter_add(dim, index, widened(source)) if _is_worth_widening(x, source) else NotImplemented
+
+
+@rule("index_add.default")
+def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any) -> Any:
+    if not _is_worth_widening(x, source):
+        return NotImplemented
+    return widened(x).index_add(dim, index, widened(source), alpha=alpha)
+
+
+@rule("index_put.default")
+def index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Any:
+    if not accumulate or not _is_worth_widening(x, values):
+        return NotImplemented
+    return aten.index_put(widened(x), indices, widened(values), True)
+
+
+@rule("index_fill.int_Scalar index_fill.int_Tensor")
+def index_fill(x: Tensor, dim: int, index: Tensor, value: Any) -> Any:
+    is_tensor = isinstance(value, Tensor)
+    if x.dim() == 0 or index.dim() > 1 or index.dtype != torch.int64 or (is_tensor and value.dtype != x.dtype):
+        return NotImplemented
+    return aten.index_put(
+        x, [None] * (dim % x.dim()) + [index.reshape(-1)], value if is_tensor else x.new_full((), value)
+    )
+
+
 @rule("scatter_reduce.two")
 def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool) -> Any:
-    if include_self and reduce != "mean":
+    if _is_worth_widening(x, source):
+        x, source = widened(x), widened(source)
+    elif include_self and reduce != "mean":
         return NotImplemented
     start = x if include_self else x.scatter(dim, index, _neutral(reduce, x.dtype))
     folded = start.scatter_reduce(dim, index, source, "sum" if reduce == "mean" else reduce)
