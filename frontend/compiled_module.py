@@ -17,8 +17,9 @@ class CompiledModule(OptimizedModule):
         return self._orig_mod.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        is_wrapped = any(key.startswith(_WRAPPED) for key in state_dict)
-        return (super() if is_wrapped else self._orig_mod).load_state_dict(state_dict, *args, **kwargs)
+        if any(key.startswith(_WRAPPED) for key in state_dict):
+            return super().load_state_dict(state_dict, *args, **kwargs)
+        return self._orig_mod.load_state_dict(state_dict, *args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """A parent module calls this, and then looks for the keys of each child under the child's name."""

@@ -66,6 +66,15 @@ def test_checkpoints_copies_and_graph_breaks(device):
     assert any("is an input" in each.reason and each.source == line_of(fn, 3) for each in report.copies)
 
 
+def test_a_repeated_region_is_reported_once(device):
+    layer = torch.compiler.nested_compile_region(lambda x, weight: (x @ weight).tanh() * 2)
+    args = noise(device, 8, 8, grad=True), noise(device, 8, 8, grad=True)
+    report = fusecut.explain(lambda x, weight: layer(layer(layer(x, weight), weight), weight), *args)
+    assert len([each for each in report.kernels if "tanh" in each.name and "forward" in each.function]) == 1
+    assert {each.op for each in report.in_pytorch if each.function != "backward"} == {"aten.mm.default"}
+    assert any(each.op == "fusecut.invoke" for each in report.saved)
+
+
 def test_changes_no_state(device):
     class Counting(nn.BatchNorm1d):
         calls = 0

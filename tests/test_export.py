@@ -104,7 +104,7 @@ def test_edge_cases_of_the_stock_lowering(device, tmp_path):
     def fn(x, small, flags, unused, wide):
         ones = torch.ones(8192, dtype=torch.float16, device=x.device)
         picked = x.index_put((torch.tensor([-1, 0], device=x.device),), x[:2] * 2)
-        joined = torch.cat([x + n for n in range(20)])
+        joined = torch.cat([torch.tensor([], device=x.device), *(x + n for n in range(20))])
         results = x.clamp(0, 1), x.argmax(), x.pow(2), ones.sum(), picked, joined, (small // 3).cumsum(0)
         return *results, small + 1, ~flags, wide + 1e-12, x, x[1:], x.expand(2, 4)
 
@@ -216,6 +216,7 @@ def test_a_custom_backward_and_a_region(device, tmp_path):
 
 def test_exports_for_cuda_from_cpu_tensors(tmp_path):
     model, batch = ZOO["gpt2"].build(small=True)
+    model.config.use_cache = True
     command = fusecut.export(model.eval(), batch, tmp_path / "m.vmfb")
     assert "--device=cuda" in command and b".entry fusecut_" in (tmp_path / "m.vmfb").read_bytes()
 

@@ -55,8 +55,8 @@ class Steps:
                 continue
             if node.target == graph.GROUP:
                 self.launch(node)
-            elif facts.kind_of(node) is facts.Kind.ALLOCATION or node.attrs.get("overwritten"):
-                self.storage[node.result] = self.text.allocate(node.result.layout.extent, node.result.layout.dtype)
+            elif _only_allocates(node):
+                self.storage.update((r, self.text.allocate(r.layout.extent, r.layout.dtype)) for r in node.results)
             elif node.target == graph.CLONE:
                 # IREE would drop a copy of its own, and then write the caller's input.
                 source, layout = node.args[0], node.result.layout
@@ -166,11 +166,18 @@ def _view(value: Value, layout: Layout) -> Value:
     return Node(graph.VIEW, [value], [Value(layout.at(0))]).result
 
 
+def _only_allocates(node: Node) -> bool:
+    if facts.kind_of(node) is facts.Kind.ALLOCATION or node.attrs.get("overwritten"):
+        return True
+    layouts = [result.layout for result in node.results]
+    return not facts.has_effect(node) and all(each and each.opaque is None and each.numel == 0 for each in layouts)
+
+
 def why_not_exportable(node: Node) -> str | None:
     """For an op of the final IR."""
     layouts = [value.layout for value in (*node.operands, *node.results) if value.layout]
     if node.target not in (graph.GROUP, graph.CLONE, graph.COUNTER) and not node.is_view:
-        if facts.kind_of(node) is facts.Kind.ALLOCATION:
+        if _only_allocates(node):
             return None
         if not library.can_lower(node):
             reason = node.attrs.get("reason")

@@ -60,6 +60,8 @@ def run_afresh(
 
 
 def _first_lines(reason: str) -> str:
+    if reason == "step_unsupported":
+        return "Dynamo cannot resume after a break here, so the rest of this function is not traced"
     lines = [line.strip() for line in reason.strip().splitlines()]
     explanations = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]
     return ": ".join([*lines[:1], *explanations[:1]])

@@ -13,6 +13,7 @@ from fusecut.frontend.record import Compiled
 from fusecut.pipelines import memory
 
 _COPIES = (graph.CLONE, graph.WRITE_BACK)
+_NO_WORK = (Kind.HOST, Kind.ALLOCATION)
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ def findings(compiled: Compiled, has_budget: bool) -> GraphReport:
             _decision(name, op, _why_recomputed(op, checkpointed, has_budget))
             for name, node in nodes
             for op in _ops(node)
-            if op.attrs.get("recomputed")
+            if op.attrs.get("recomputed") and op.target != graph.COUNTER
         ],
         [_decision(name, node, node.attrs.get("reason", "")) for name, node in nodes if node.target in _COPIES],
         [each for name, program in compiled.programs.items() for each in _in_pytorch(name, program)],
@@ -108,9 +109,12 @@ def _kernel(function: str, node: Node, name: str) -> Kernel:
     assert node.body is not None
     ops = _ops(node)
     read: dict[Value, int] = {}
-    for value in (value for op in ops for value in facts.operands_read(op) if value.root.node is None and value.layout):
-        size = expr.example(value.layout.numel) * value.layout.dtype.itemsize
-        read[value.root] = min(read.get(value.root, 0) + size, value.root.nbytes)
+    for op in ops:
+        for value in (each for each in facts.operands_read(op) if each.root.node is None and each.layout):
+            count = expr.example(value.layout.numel)
+            if facts.kind_of(op) is Kind.GATHER and op.target != graph.PACK_BITS:  # one element for each that it makes
+                count = min(count, expr.example(op.result.layout.numel))
+            read[value.root] = min(read.get(value.root, 0) + count * value.layout.dtype.itemsize, value.root.nbytes)
     written = sum(_bytes_written(output) for output in node.body.outputs)
     sources = tuple(dict.fromkeys(op.source for op in ops if op.source))
     return Kernel(function, name, tuple(op.name for op in ops), sum(read.values()), written, sources)
@@ -134,16 +138,13 @@ def _producer(value: Value) -> Node | None:
 
 
 def _saved(module: Module) -> Iterator[Decision]:
-    for name, forward in module.functions.items():
-        backward = module.functions.get(name.replace("forward", "backward"))
-        if "saved_tensors" in forward.attrs and backward:
-            taken = [arg for arg in backward.args if "reason" in arg.attrs]
-            for value, arg in zip(forward.outputs[forward.attrs["forward_outputs"] :], taken):
-                op = _producer(value)
-                source = op.source if op else _first_reader(forward, value.root)
-                yield Decision(
-                    name, op.name if op else "argument", _type(value), value.nbytes, arg.attrs["reason"], source
-                )
+    """What a region saves is among the results of its call."""
+    forward, backward = module.functions["forward"], module.functions.get("backward")
+    taken = [arg for arg in backward.args if "reason" in arg.attrs] if backward else []
+    for value, arg in zip(forward.outputs[forward.attrs.get("forward_outputs") :], taken):
+        op = _producer(value)
+        name, source = (op.name, op.source) if op else ("argument", _first_reader(forward, value.root))
+        yield Decision("forward", name, _type(value), value.nbytes, arg.attrs["reason"], source)
 
 
 def _first_reader(function: Graph, argument: Value) -> Source | None:
@@ -165,7 +166,5 @@ def _in_pytorch(function: str, program: Program) -> Iterator[Decision]:
         if node in program.kernels:
             if program.kernels[node].variants.warned:
                 yield from (_decision(function, op, "its kernel failed to compile") for op in _ops(node))
-        elif (
-            not node.is_view and node.target not in _COPIES and facts.kind_of(node) not in (Kind.HOST, Kind.ALLOCATION)
-        ):
+        elif not (node.is_view or node.callees or node.target in _COPIES or facts.kind_of(node) in _NO_WORK):
             yield _decision(function, node, node.attrs.get("reason") or facts.why_not_fusable(node) or "it is a copy")

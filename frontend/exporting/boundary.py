@@ -74,7 +74,8 @@ def _tensors_of_arguments(captured: Captured) -> dict[Value, Tensor]:
             if not isinstance(described, PlainAOTInput):
                 raise ExportError("cannot export a call that has effects, tensor subclasses, or writes shared storage")
             tensors[arg] = captured.inputs[described.idx]
-    for node in [node for node in function.nodes if node.target == graph.CONSTANT and node.result.layout]:
+    constants = [node for node in function.nodes if node.target == graph.CONSTANT and node.result.nbytes]
+    for node in constants:
         function.nodes.remove(node)
         tensors[node.result], node.result.node = captured.examples.objects[node.attrs["object"]], None
     return tensors

@@ -75,7 +75,7 @@ def _mark(tensor: Tensor, dim: int, spec: Any) -> Varying | None:
 
 def requirements(varying: Sequence[Varying], args: Mapping[int, Value], examples: Examples) -> list[Requirement]:
     """The user's bounds and tracing's guards. `args` has the argument of each input, by the tensor's id."""
-    found, places = [], {}
+    found, places = [], dict[str, str]()
     for tensor, dim, least, most in varying:
         size, place = args[id(tensor)].layout.sizes[dim], f"dimension {dim} of {args[id(tensor)].attrs['name']}"
         if not isinstance(size, int):
