@@ -40,6 +40,7 @@ class Session:
     def compile(self) -> Callable[..., Any]:
         hazards.check_detached_writes(self.gm)
         hazards.check_destinations(self.gm)
+        hazards.check_interpolations(self.gm)
         writes_scalars = hazards.protect_scalar_writes(self.gm)
         try:
             compile_ = aot_autograd(
@@ -49,8 +50,7 @@ class Session:
                 partition_fn=self.partition,
                 keep_inference_input_mutations=True,
             )
-            with sites.named(self.gm):
-                compiled = compile_(self.gm, self.example_inputs)
+            compiled = sites.trace(self.gm, lambda: compile_(self.gm, self.example_inputs))
         except TensorifyScalarRestartAnalysis:
             if not writes_scalars:
                 raise

@@ -8,11 +8,12 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils import _pytree as pytree
 
 from fusecut.dialects import expr, graph
 from fusecut.dialects.graph import Graph, Node, Value
 from fusecut.dialects.layout import Layout
-from fusecut.frontend import hazards, sites
+from fusecut.frontend import sites
 from fusecut.frontend.builder import Builder
 from fusecut.frontend.examples import Examples
 
@@ -54,6 +55,16 @@ def is_path(builder: Builder, operand: Any) -> bool:
     return isinstance(operand, Value) and operand.kind == "int" and isinstance(builder.known.get(operand), torch.Tensor)
 
 
+def without_paths(builder: Builder, tree: Any) -> Any:
+    """The arguments of a higher-order op that runs in PyTorch, where a path is a tensor that nothing reads."""
+
+    def replaced(value: Value) -> Value:
+        example = builder.known.get(value)
+        return builder.full(0, example) if is_path(builder, value) else value  # type: ignore[arg-type,return-value]
+
+    return pytree.tree_map_only(Value, replaced, tree)
+
+
 class Callees:
     """The functions that a graph calls, directly or not, each after those that it calls."""
 
@@ -65,6 +76,8 @@ class Callees:
 
     def emit(self, builder: Builder, target: Any, args: list[Any], example: Any) -> list[Any] | None:
         """The results of a higher-order op, or None if it is not one of ours."""
+        if target is sites.HOPS.auto_functionalized_v2 and args[0] is sites.HOPS.invoke_subgraph:
+            raise sites.MustInline  # it writes an operand
         if target is sites.HOPS.invoke_subgraph:
             return self.invoke(builder, args[0], args[1].startswith("bw"), args[2:], example)
         if target is sites.HOPS.cond:
@@ -74,7 +87,7 @@ class Callees:
     def invoke(self, builder: Builder, gm: fx.GraphModule, is_gradient: bool, operands: list[Any], example: Any) -> Any:
         path = _path_among(builder, operands)
         if path is None or gm.graph.find_nodes(op="call_function", target=sites.HOPS.with_effects):
-            raise hazards.Uncompilable("a nested region holds an op with an ordered effect")
+            raise sites.MustInline
         if gm not in self.regions:
             function = self.import_body(gm, path, is_gradient)
             _return_own_tensors(function, function.outputs)
@@ -120,6 +133,7 @@ def _path_among(builder: Builder, operands: Sequence[Any]) -> int | None:
 
 
 def _add(builder: Builder, target: str, operands: list[Any], example: Sequence[Any], **attrs: Any) -> list[Any]:
+    attrs["reason"] = "it calls compiled functions"
     results = builder.add(target, operands, [builder.new(each) for each in example], **attrs).results
     return [None if each is None else result for result, each in zip(results, example)]
 

@@ -199,8 +199,10 @@ class _Importer:
             # What a draw gives must not depend on its neighbours.
             alone = torch.Tag.nondeterministic_seeded not in target.tags and self.is_alone(node)
             return self.decomposer.emit(self.builder, target, args, kwargs, example, alone)
-        results = self.callees.emit(self.builder, target, args, example)
-        return calls.emit(self.builder, target, args, kwargs, example) if results is None else results
+        if (results := self.callees.emit(self.builder, target, args, example)) is not None:
+            return results
+        args, kwargs = control.without_paths(self.builder, (args, kwargs))
+        return calls.emit(self.builder, target, args, kwargs, example)
 
     def eager_dropout(self, args: list[Any], example: Any) -> Any:
         """Keeps the op, and tells thread-rng how eager's kernel would draw it."""

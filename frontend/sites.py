@@ -13,8 +13,8 @@ from __future__ import annotations
 
 import copy
 import operator
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -29,6 +29,10 @@ from torch.utils import checkpoint
 HOPS = torch.ops.higher_order
 STACKING_LOOP = while_loop_stack_output_op
 _CONTROL = (HOPS.invoke_subgraph, HOPS.cond, HOPS.while_loop)
+
+
+class MustInline(Exception):
+    """A region cannot be a function."""
 
 
 def _nothing(*args: Any) -> Tensor:
@@ -48,22 +52,52 @@ ENTER = _marker("enter", "Tensor path, Tensor? iteration, int part")
 LEAVE = _marker("leave", "")
 
 
-@contextmanager
-def named(gm: fx.GraphModule) -> Iterator[None]:
-    """For AOTAutograd to trace `gm` in. The graph keeps its meaning; subgraphs, which may be shared, are copied."""
-    has_control, partition = _has_control(gm), graph_compile.run_joint_graph_passes_on_hops
-    if has_control:
-        _allow_in_checkpoints()
-        _Namer().edit(gm)
-    graph_compile.run_joint_graph_passes_on_hops = lambda joint, *args, **kwargs: joint  # min-cut splits the regions
+def trace(gm: fx.GraphModule, compile_: Callable[[], Any]) -> Any:
+    """Runs AOTAutograd on `gm` with its sites named. If a region is refused, a second try finds them all inlined."""
     try:
+        with _named(gm):
+            return compile_()
+    except MustInline:
+        pass
+    except RuntimeError as error:
+        if "invoke_subgraph HigherOrderOperator does not" not in str(error):  # as in training, if it writes a buffer
+            raise
+    with _named(gm):
+        return compile_()
+
+
+@contextmanager
+def _named(gm: fx.GraphModule) -> Iterator[None]:
+    """The graph keeps its meaning. Its subgraphs, which other graphs may share, are copied."""
+    with ExitStack() as stack:
         # FX removes unused draws unless this is set, and the draws after one would get other numbers in backward.
-        with torch._inductor.config.patch(fallback_random=True):
-            yield
-    finally:
-        graph_compile.run_joint_graph_passes_on_hops = partition
-        if has_control:
-            _leave_regions_to_eager(gm)
+        stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+        if _has_control(gm):
+            _allow_in_checkpoints()
+            _Namer().edit(gm)
+            stack.callback(_inline_regions, gm)
+            # min-cut splits the regions.
+            _replace(stack, graph_compile, "run_joint_graph_passes_on_hops", lambda joint, *args, **kwargs: joint)
+            _replace(stack, HOPS.invoke_subgraph, "gen_schema", _once_per_region(HOPS.invoke_subgraph.gen_schema))
+        yield
+
+
+def _replace(stack: ExitStack, owner: Any, name: str, replacement: Any) -> None:
+    stack.callback(setattr, owner, name, getattr(owner, name))
+    setattr(owner, name, replacement)
+
+
+def _once_per_region(find_schema: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch traces a region at every call to see what it writes, which is half of the time for 24 calls."""
+    schemas: dict[tuple, Any] = {}
+
+    def schema(region: Any, identifier: str, *operands: Any) -> Any:
+        key = identifier, *map(type, operands)
+        if key not in schemas:
+            schemas[key] = find_schema(region, identifier, *operands)
+        return schemas[key]
+
+    return schema
 
 
 def _allow_in_checkpoints() -> None:
@@ -75,10 +109,10 @@ def _allow_in_checkpoints() -> None:
 
 
 def _run_region(region: fx.GraphModule, identifier: str, *operands: Any) -> Any:
-    return region(*operands)
+    return fx.Interpreter(region).run(*operands)
 
 
-def _leave_regions_to_eager(gm: fx.GraphModule) -> None:
+def _inline_regions(gm: fx.GraphModule) -> None:
     """Should the graph run uncompiled, autograd must see a region's ops: `invoke_subgraph` would draw again."""
     for module in (module for module in gm.modules() if isinstance(module, fx.GraphModule)):
         if calls := module.graph.find_nodes(op="call_function", target=HOPS.invoke_subgraph):

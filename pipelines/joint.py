@@ -198,7 +198,8 @@ class Joint:
         nodes += [kept.node for value, kept in stored.items() if kept is not value and kept.node]
         for node in nodes:
             after = max((anchors.get(operand.node, -1) for operand in node.operands), default=-1)
-            anchors[node] = self.position[node] if node in required else after
+            # A call that saves for a region will take the place of the plain call, which may have effects.
+            anchors[node] = self.position[node] if node in required or "saves" in node.attrs else after
         return sorted(nodes, key=anchors.__getitem__)
 
 

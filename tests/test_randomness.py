@@ -107,6 +107,18 @@ def test_distributions_and_independence(device):
     assert (shifted.corrcoef() - torch.eye(len(shifted))).abs().max() * math.sqrt(count) < 5.4
 
 
+def test_bernoulli_with_a_probability_for_each_element(device):
+    compiled = fusecut.compile(lambda p: (torch.bernoulli(p), torch.empty_like(p).bernoulli_(p[0])), fullgraph=True)
+    p = torch.tensor([0, 0.2, 0.9, 1], device=device).repeat(1 << 14, 1)
+    with observing() as observed:
+        for drawn in compiled(p):
+            torch.testing.assert_close(drawn.mean(0), p[0], rtol=0, atol=0.015)
+    assert observed.launches and not observed.in_pytorch()
+    if device == "cpu":  # on CUDA it is a device-side assertion, as in eager
+        with pytest.raises((RuntimeError, IndexError)):
+            compiled(p + 1)
+
+
 def test_numbers_do_not_depend_on_fusion_budget_or_schedule(device):
     def fn(x):
         lone = torch.rand_like(x.detach() @ x.detach().T)
@@ -228,10 +240,10 @@ def test_library_draws_replay_only_where_needed(device):
 def test_a_budget_recomputes_library_draws(device):
     def fn(x):
         for _ in range(4):
-            x = (x[:, :, None] * torch.poisson(x.detach()[:, :, None].expand(-1, -1, 16) + 4)).mean(2).sin()
+            x = ((x[:, :, None] * torch.poisson(x.detach()[:, :, None].expand(-1, -1, 16) + 4)).mean(2) @ weight).sin()
         return x
 
-    x, results = positive(device), []
+    x, weight, results = positive(device), torch.eye(128, device=device) / 8, []
     for budget in (None, smallest_budget(fn, x)):
         torch.compiler.reset()
         torch.manual_seed(1)

@@ -3,10 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._higher_order_ops import utils as higher_order_utils
 from torch.utils.checkpoint import checkpoint
 
 import fusecut
 from fusecut.dialects import graph
+from fusecut.frontend import hazards
 from fusecut.pipelines import memory
 from fusecut.pipelines.budget import BudgetError
 from tests.support import check, noise, observing
@@ -73,7 +75,7 @@ NESTINGS = {
     "loop in checkpoint": (lambda x: recompute(lambda y: drop(repeat(2, drop, y)), x), 3),
     "cond in region": (lambda x: branching(branching(x)), 4),
     "loop": (lambda x: repeat(3, drop, x), 3),
-    "transposed loop": (lambda x: repeat(2, drop, x.T.clone()).T, 2),
+    "transposed loop": (lambda x: repeat(2, drop, x.T.clone()).flatten().view(x.T.shape).T, 2),
     "region in loop": (lambda x: repeat(2, both, x), 6),
     "cond in loop": (lambda x: repeat(2, lambda y: either(drop, torch.neg, y), x), 2),
     "loop in loop": (lambda x: repeat(2, lambda y: repeat(2, drop, y), x), 4),
@@ -198,3 +200,113 @@ def test_inference_fuses_each_body(times, device):
     observed = check(fn, lambda: [noise(device, 8, 16)], kernels=bool(times))
     assert observed.ops()[graph.WHILE] == observed.ops()[graph.COND] == 1
     assert not observed.in_pytorch() & {"aten.sin.default", "aten.cos.default"}
+
+
+def test_a_region_is_traced_as_often_however_many_calls_it_has(monkeypatch):
+    counts, trace = [], higher_order_utils.materialize_as_graph
+
+    def counting(*args, **kwargs):
+        counts[-1] += 1
+        return trace(*args, **kwargs)
+
+    monkeypatch.setattr(higher_order_utils, "materialize_as_graph", counting)
+    for depth in (2, 4):
+        counts.append(0)
+        torch.compiler.reset()
+        fusecut.compile(blocks, fullgraph=True)(*block_arguments("cpu", depth))
+    assert counts[0] == counts[1] > 0
+
+
+def test_a_region_under_autocast_saves_what_attention_needs(device):
+    @region
+    def layer(x, weight):
+        q = (x @ weight).unflatten(-1, (2, -1)).transpose(1, 2)
+        return x + F.scaled_dot_product_attention(q, q, q, is_causal=True).transpose(1, 2).flatten(2).relu()
+
+    def fn(x, weight):
+        with torch.autocast(device, torch.bfloat16):
+            return layer(layer(x, weight), weight).mean(1)
+
+    check(
+        fn, lambda: [noise(device, 2, 32, 64, grad=True), (noise(device, 64, 64) / 16).requires_grad_()], tolerance=0.1
+    )
+
+
+def test_a_region_that_writes_its_argument_is_inlined(device):
+    @region
+    def accumulate(total, x):
+        total.add_(x.sin())
+        return x * 2
+
+    def fn(total, x):
+        return accumulate(total, accumulate(total, x)).cos() + 1
+
+    observed = check(fn, lambda: [noise(device, 8), noise(device, 8)])
+    assert not observed.ops()[graph.INVOKE] and not observed.in_pytorch()
+
+
+def test_a_region_that_writes_a_buffer_is_inlined_in_training(device):
+    @region
+    def normalize(x, mean, variance):
+        return F.batch_norm(x, mean, variance, training=True).sin()
+
+    def fn(x, *buffers):
+        return normalize(normalize(x, *buffers), *buffers)
+
+    def arguments():
+        return [noise(device, 8, 16, grad=True), noise(device, 16), noise(device, 16).exp()]
+
+    assert not check(fn, arguments, tolerance=1e-3).ops()[graph.INVOKE]
+
+
+def test_a_branch_and_a_loop_with_dynamic_sizes(device):
+    compiled = fusecut.compile(lambda x: repeat(2, drop, either(drop, torch.neg, x)), fullgraph=True)
+    with observing() as observed:
+        for x in (positive(device), positive(device).repeat(2, 1)):
+            torch._dynamo.mark_dynamic(x, 0)
+            assert_replays(compiled, x, 3)
+    assert len(observed.record.graphs) == 1
+
+
+def test_gradients_through_a_loop_and_a_branch_that_read_weights(device):
+    def fn(x, weight):
+        y = either(lambda z: z @ weight, lambda z: (z * weight[0]).sin(), x)
+        return repeat(3, lambda z: (z @ weight).tanh(), y)
+
+    check(fn, lambda: [noise(device, 8, 16, grad=True), (noise(device, 16, 16) / 4).requires_grad_()], tolerance=1e-4)
+
+
+def test_an_uncompiled_graph_keeps_the_masks_of_its_regions(device, monkeypatch):
+    def refuse(function):
+        raise hazards.Uncompilable("refused")
+
+    monkeypatch.setattr(hazards, "check_windows", refuse)
+    fn, masks = NESTINGS["region in region"]
+    with observing() as observed:
+        assert_replays(fusecut.compile(fn, fullgraph=True), positive(device), masks)
+    assert observed.record.reasons == ["refused"]
+
+
+def test_eager_random_keeps_a_region_in_its_place_among_other_draws(device):
+    def fn(x):
+        return drop(x), dropping(x), torch.rand_like(x), dropping(x)
+
+    assert check(fn, lambda: [positive(device)], eager_random=True).ops("forward")[graph.INVOKE] == 2
+
+
+def test_a_tight_budget_recomputes_inside_a_region(device):
+    @region
+    def deep(x, weight):
+        for _ in range(12):
+            x = (x @ weight).sin()
+        return x
+
+    def fn(x, weight):
+        return deep(deep(x, weight), weight)
+
+    def arguments():
+        return [noise(device, 256, 16, grad=True), (noise(device, 16, 16) / 4).requires_grad_()]
+
+    observed = check(fn, arguments, tolerance=1e-3, memory_budget=smallest_budget(fn, *arguments()))
+    inside = [node for function in observed.record.graphs[0].module.called().values() for node in function.nodes]
+    assert any(node.name == "aten.mm.default" and node.attrs.get("recomputed") for node in inside)

@@ -33,6 +33,21 @@ def bernoulli(x: Tensor, p: float, *, generator: None) -> Any:
     return _like(torch.rand, x, torch.float32) < p if 0 <= p <= 1 else NotImplemented
 
 
+@rule("bernoulli.Tensor")
+def bernoulli_each(x: Tensor, p: Tensor, *, generator: None) -> Any:
+    if not p.is_floating_point() or p.device != x.device:
+        return NotImplemented
+    # As in eager, a probability outside [0, 1] is an error: here it indexes past the end of a row.
+    position = 2 * (~((p >= 0) & (p <= 1))).long().unsqueeze(-1)
+    valid = torch.arange(2, device=p.device).expand(*p.shape, 2).gather(-1, position).squeeze(-1) == 0
+    return (_like(torch.rand, x, math_type(p.dtype)) < p) & valid
+
+
+@rule("bernoulli.default")
+def bernoulli_of(p: Tensor, *, generator: None) -> Any:
+    return bernoulli_each(p, p, generator=None)
+
+
 def _drawn_like(draw: Callable[..., Tensor], x: Tensor, *bounds: int, **settings: Any) -> Any:
     if settings["pin_memory"]:
         return NotImplemented
