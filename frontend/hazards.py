@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any
@@ -67,7 +68,8 @@ def check_destinations(gm: GraphModule) -> None:
 @cache
 def _writes_elements(name: str) -> bool:
     packet = None if name.startswith("_") or name == "requires_grad_" else getattr(torch.ops.aten, name, None)
-    return bool(packet) and all(torch.Tag.inplace_view not in getattr(packet, each).tags for each in packet.overloads())
+    overloads = [getattr(packet, each) for each in packet.overloads()] if packet else []
+    return bool(overloads) and all(torch.Tag.inplace_view not in overload.tags for overload in overloads)
 
 
 def _strided_examples(args: Any) -> list[torch.Tensor]:
@@ -84,6 +86,17 @@ def _overlaps_in_part(first: torch.Tensor, second: torch.Tensor) -> bool:
     starts, spans = [each.storage_offset() * each.itemsize for each in (first, second)], [first.nbytes, second.nbytes]
     is_same = layouts[0][:2] == layouts[1][:2] and (first.shape != second.shape or layouts[0] == layouts[1])
     return not is_same and spans == [_span(first), _span(second)] and _overlap(starts, spans, [True, False])
+
+
+def check_interpolations(gm: GraphModule) -> None:
+    """Tracing replaces these by a formula, which on uint8 rounds otherwise than eager's fixed-point kernel."""
+    for node in gm.graph.nodes:
+        name = getattr(node.target, "__name__", "")
+        dtype = getattr(node.meta.get("example_value"), "dtype", None)
+        if dtype == torch.uint8 and re.search("interpolate|upsample", name):
+            words = [name, *(arg for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, str))]
+            if re.search("linear|cubic", " ".join(words)):
+                raise Uncompilable(f"`{name}` blends the pixels of a uint8 image")
 
 
 def protect_scalar_writes(gm: GraphModule) -> bool:

@@ -1,4 +1,4 @@
-"""Makes an in-place op keep its tensor's strides under functionalization.
+"""Makes an in-place or `out=` op keep its tensor's strides under functionalization.
 
     x.scatter_(0, index, source)        ->      x.copy_(x.clone().scatter_(0, index, source))
 
@@ -22,12 +22,14 @@ _KEEPING_TAGS = frozenset([torch.Tag.pointwise, torch.Tag.inplace_view, torch.Ta
 
 
 def keep_strides(gm: fx.GraphModule) -> fx.GraphModule:
-    nodes = [node for node in gm.graph.nodes if _loses_strides(node)]
+    nodes = [node for node in gm.graph.nodes if node.op in ("call_method", "call_function") and _loses_strides(node)]
     for node in nodes:
-        tensor = node.args[0]
+        out = node.kwargs.get("out")
+        tensor = out or node.args[0]
         with gm.graph.inserting_before(node):
             clone = gm.graph.call_method("clone", (tensor,))
-            written = gm.graph.create_node(node.op, node.target, (clone, *node.args[1:]), node.kwargs)
+            args, kwargs = (node.args, node.kwargs | {"out": clone}) if out else ((clone, *node.args[1:]), node.kwargs)
+            written = gm.graph.create_node(node.op, node.target, args, kwargs)
         clone.meta, written.meta = dict(node.meta), dict(node.meta)
         node.op, node.target, node.args, node.kwargs = "call_method", "copy_", (tensor, written), {}
     if nodes:
@@ -36,7 +38,9 @@ def keep_strides(gm: fx.GraphModule) -> fx.GraphModule:
 
 
 def _loses_strides(node: fx.Node) -> bool:
-    if node.op not in ("call_method", "call_function") or not node.args or not isinstance(node.args[0], fx.Node):
+    if isinstance(node.kwargs.get("out"), fx.Node):
+        return any(_is_permuted(operand.meta.get("example_value")) for operand in node.all_input_nodes)
+    if not node.args or not isinstance(node.args[0], fx.Node):
         return False
     name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "").partition(".")[0]
     return _returns_contiguous(name) and _is_permuted(node.args[0].meta.get("example_value"))
@@ -46,7 +50,7 @@ def _loses_strides(node: fx.Node) -> bool:
 def _returns_contiguous(name: str) -> bool:
     if not name.endswith("_") or name.startswith("_") or name in _KEEPING:
         return False
-    if name == "masked_fill_":  # pointwise, but its result starts as a contiguous copy
+    if name in ("masked_fill_", "xlogy_"):  # pointwise, but traced with other strides than their first operand's
         return True
     packets = [getattr(torch.ops.aten, each, None) for each in (name, name[:-1])]
     if packets[0] is None:

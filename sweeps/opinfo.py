@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import re
 import sys
 import textwrap
 from collections.abc import Callable, Sequence
@@ -76,7 +77,8 @@ def _in_float64(arg: Any) -> Any:
 
 
 def _calls(op: Any, settings: Settings) -> list[_Call]:
-    device, calls = torch.device(settings.device).type, []
+    device = torch.device(settings.device).type
+    calls: list[_Call] = []
     for dtype in (dtype for dtype in DTYPES if op.supports_dtype(dtype, device)):
         torch.manual_seed(settings.seed)
         trains = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes(device)
@@ -130,7 +132,7 @@ def _compare(op: Any, ours: tuple, eager: tuple, exact: tuple | None) -> None:
                 continue
             if kind == "result":
                 compare.require_equal(f"the layout of {kind} {number}", *map(compare.metadata, (mine, theirs)))
-            if not op.has_nondeterministic_output and "empty" not in op.name and "resize" not in op.name:
+            if not re.search("empty|resize|_attention_forward", op.name):  # these return uninitialized memory
                 compare.require_close(f"{kind} {number}", mine, theirs, best, tolerance)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any, NamedTuple
 
 import torch
@@ -153,7 +154,7 @@ def _observe(programs: Sequence[Program], device: str, wrap: Any = None, floats:
     leaves = [[tensor for name, tensor in each.items() if name.startswith("l")] for each in given]
     written = [tensor for each in given for name, tensor in each.items() if name.startswith("b")]
     found = iter(compare.gradients([*compare.tensors(outputs), *written], compare.tensors(leaves)))
-    return [_Seen(*seen, [g for _, g in zip(wanted, found)]) for *seen, wanted in zip(given, outputs, leaves)]
+    return list(map(_Seen, given, outputs, [list(islice(found, len(wanted))) for wanted in leaves]))
 
 
 @contextmanager
@@ -180,12 +181,12 @@ def _compare(program: Program, ours: _Seen, eager: _Seen, exact: _Seen) -> None:
     compare.require_equal(f"the aliasing of {names}", *map(compare.sharing, found[:2]))
     text = " ".join(program.setup + program.steps)
     tolerance = max((compare.TOLERANCES[FLOATS[name]] for name in re.findall(r"\bb?f\d\d\b", text)), default=0)
-    for name, *each in zip(names, *found, strict=True):
-        compare.require_equal(f"the layout of {name}", *map(compare.metadata, each[:2]))
-        compare.require_close(name, *each, tolerance=tolerance)
+    for name, mine, theirs, best in zip(names, *found, strict=True):
+        compare.require_equal(f"the layout of {name}", compare.metadata(mine), compare.metadata(theirs))
+        compare.require_close(name, mine, theirs, best, tolerance)
     compare.require_equal("the number of gradients", len(ours.gradients), len(eager.gradients))
     for number, each in enumerate(zip(ours.gradients, eager.gradients, exact.gradients)):
-        compare.require_close(f"gradient {number}", *each, tolerance=tolerance)
+        compare.require_close(f"gradient {number}", *each, tolerance)
 
 
 def check(programs: Sequence[Program], device: str) -> tuple[list[str], int]:

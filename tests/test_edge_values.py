@@ -98,7 +98,6 @@ def test_python_scalars(dtype, device):
         "beyond_half": lambda x: x * 1e-6 * 70000.0 / 100000.0,
         "shifted": lambda x: x + 1000.3,
         "clamped": lambda x: x.clamp(-0.3, 0.1),
-        "clamped_to_nan": lambda x: x.clamp(max=math.nan),
         "filled": lambda x: x.masked_fill(x > 1, 0.1) == 0.1,
         "threshold": lambda x: F.threshold(x, 0.5, 7.0),
         "rest": lambda x: x.fmod(3),

@@ -138,8 +138,11 @@ def test_calls_from_several_threads(device):
     def fn(x, index):
         return (x[index].sin() * 2).softmax(-1)
 
-    compiled = fusecut.compile(fn, dynamic=True)
+    compiled = fusecut.compile(fn)
     inputs = [(noise(device, 9, 24 + 7 * n, grad=True), torch.randint(9, (5,), device=device)) for n in range(4)]
+
+    for x, _ in inputs:  # `dynamic=True` patches a setting that all threads share in some versions of PyTorch
+        torch._dynamo.maybe_mark_dynamic(x, 1)
 
     def run(each, args):
         out = each(*args)
@@ -161,6 +164,9 @@ def test_workers_that_fork_while_a_kernel_compiles(fake):
     slow = compiler.submit(launch.parallel_for_source() + "\n", "cpu")
     assert eventually(fake.started)
     fake.remove()
+
+    if torch.cuda.is_available():  # Dynamo reads CUDA's generator as it traces, which a forked process cannot
+        compiled[2] = theirs
 
     def collate(rows):
         return compiled[0](rows[0]), compiled[2](rows[0]), os.getpid()
