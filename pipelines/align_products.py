@@ -14,7 +14,7 @@ from dataclasses import replace
 
 import torch
 
-from fusecut.dialects import facts
+from fusecut.dialects import expr, facts, graph
 from fusecut.dialects.expr import Size
 from fusecut.dialects.facts import Kind
 from fusecut.dialects.graph import Module, Node
@@ -36,6 +36,8 @@ aten = torch.ops.aten
 MISALIGNED_SLOWDOWN = 3.0
 # A long dimension is padded to whole 128-byte lines, which adds at most 3% to it.
 _LINE, _LONG = 64, 2048
+# A result that only the caller gets is made in blocks of about this size, each of whole tiles of the library.
+_BLOCK_BYTES, _TILE_ROWS = 64 << 20, 256
 
 
 def run(module: Module, options: Options) -> None:
@@ -104,12 +106,34 @@ class _Aligner:
         before = product_seconds(product.shape, MISALIGNED_SLOWDOWN)
         if product_seconds(shape) + sum(map(copy_seconds, copied)) >= before:
             return
-        whole = self.editor.multiply(node, *(self._pad(node, matrix, sizes) for matrix, sizes in wanted))
+        padded = [self._pad(node, matrix, sizes) for matrix, sizes in wanted]
+        is_only_returned = all(reader is None for reader, _ in self.editor.reads(node.result))
+        if is_resized and is_only_returned and left.inner and isinstance(rows, int) and result.nbytes > _BLOCK_BYTES:
+            self._multiply_in_blocks(node, *padded)
+            return
+        whole = self.editor.multiply(node, *padded)
         if is_resized:
             self.editor.move_result(node, replace(whole, sizes=result.sizes))
         else:
             self.editor.substitute(node.result, whole.root)
         self.editor.restore_order()
+
+    def _multiply_in_blocks(self, node: Node, left: Matrix, *others: Matrix) -> None:
+        """Copies the result out a block of rows at a time, so that it never exists twice."""
+        editor, layout = self.editor, node.result.layout
+        rows, columns = map(expr.example, layout.sizes)
+        step = max(_BLOCK_BYTES // (columns * layout.dtype.itemsize) // _TILE_ROWS, 1) * _TILE_ROWS
+        args = [[rows, columns], list(layout.strides), layout.dtype, None, torch.device(layout.device), None]
+        result = editor.add(node, aten.empty_strided.default, args, layout)
+        for start in range(0, rows, step):
+            count = min(step, rows - start)
+            block = editor.multiply(node, left.part(0, start, count), *others).part(1, 0, columns)
+            result = editor.add(node, graph.UPDATE, [result, editor.view(node, block), False], layout)
+            window = replace(layout, sizes=(count, columns), offset=start * columns)
+            assert result.node is not None
+            result.node.attrs |= {"op": str(aten.copy_.default), "window": window.text(with_sizes=True)}
+        editor.substitute(node.result, result)
+        editor.restore_order()
 
     def _takes_a_pass(self, matrix: Matrix, sizes: tuple[Size, Size]) -> bool:
         key = (matrix.by_rows, sizes if matrix.inner else sizes[::-1])

@@ -21,6 +21,7 @@ PIPELINE = (
     "simplify",
     "select-early",
     "channels-last",
+    "slim-pooling",  # once the layouts are settled
     "merge-products",
     "align-products",  # after merging, which changes the sizes to align
     "widen-products",

@@ -64,6 +64,17 @@ def _side_stream(device: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
+def _forget_workspaces(device: int) -> None:
+    """After torch 2.11, destroying a graph frees the cuBLAS workspace of the stream that captured it, whichever other
+    graphs use it. Destroying one now makes the next capture take a workspace from its own pool."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.stream(_side_stream(device)):
+        graph.capture_begin(capture_error_mode="thread_local")
+        torch.zeros(1, device=device)
+        graph.capture_end()
+    graph.reset()
+
+
 class _Half:
     """One graph. It reads the arguments at `copied` from buffers of its own, and the others where they were."""
 
@@ -180,6 +191,7 @@ class Capture:
         with torch.inference_mode(False), torch.no_grad():
             static = [_empty(*Shape.of(arg)) if position in copied else arg for position, arg in enumerate(args)]
             seeds = [shape and _empty(*shape) for shape in tangents]
+            _forget_workspaces(functions.device)
             torch.cuda.synchronize(functions.device)
             torch.cuda.empty_cache()  # what the uncaptured calls held would lie idle beside the pool
             with torch.cuda.stream(_side_stream(functions.device)):
