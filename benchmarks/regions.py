@@ -1,7 +1,7 @@
 """Compile time of a stack of identical transformer blocks, each a `torch.compiler.nested_compile_region`.
 
 A repeated region is one function, so 24 blocks should take at most twice as long as 2. Each depth runs in a new process
-with an empty kernel cache, and is timed from the first call to the end of its backward.
+with an empty kernel cache, and its time is that of the first training step less that of the second.
 """
 
 import argparse
@@ -44,7 +44,7 @@ class Region(Block):
         return super().forward(x)
 
 
-def first_step_seconds(depth: int, as_regions: bool, device: str) -> float:
+def compile_seconds(depth: int, as_regions: bool, device: str) -> float:
     with tempfile.TemporaryDirectory() as folder:
         os.environ["FUSECUT_CACHE_DIR"] = folder
         x = torch.randn(*BATCH, WIDTH, device=device, requires_grad=True)
@@ -52,7 +52,8 @@ def first_step_seconds(depth: int, as_regions: bool, device: str) -> float:
         fusecut.compile(lambda x: x.sin() + 1)(x).sum().backward()
         model = nn.Sequential(*((Region if as_regions else Block)() for _ in range(depth))).to(device)
         compiled = fusecut.compile(model, fullgraph=True)
-        return wall_time(lambda: compiled(x).sum().backward())
+        first, second = (wall_time(lambda: compiled(x).sum().backward()) for _ in range(2))
+        return first - second
 
 
 def main() -> int:
@@ -67,7 +68,7 @@ def main() -> int:
         seconds = []
         for depth in args.depths:
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-                seconds.append(process.submit(first_step_seconds, depth, as_regions, args.device).result())
+                seconds.append(process.submit(compile_seconds, depth, as_regions, args.device).result())
         ratios.append(seconds[1] / seconds[0])
         rows.append(["regions" if as_regions else "inlined", *(f"{each:.2f}" for each in (*seconds, ratios[-1]))])
     print_rows(rows, text_columns=1)

@@ -57,6 +57,8 @@ class Program:
 
 
 def _may_be_a_seed(value: Value, function: Graph) -> bool:
+    if value.kind == "journal":  # what it holds is true of one capture, and forward and backward get one each
+        return False
     touching = [value.node] if value.node else [node for node in function.nodes if value in node.operands]
     return bool(touching) and all(node.target in facts.ATTENTIONS or node.target == graph.INVOKE for node in touching)
 

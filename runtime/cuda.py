@@ -39,7 +39,8 @@ def ptx_and_shared_bytes(executable: bytes) -> tuple[bytes, int]:
 
 def capture_id() -> int:
     """The identity of the capture that the current stream is part of."""
-    return int(_driver().cuStreamGetCaptureInfo(torch.cuda.current_stream().cuda_stream)[2])
+    status, _, identity, *_ = _driver().cuStreamGetCaptureInfo(torch.cuda.current_stream().cuda_stream)
+    return int(_checked(status, identity))
 
 
 @cache

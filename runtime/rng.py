@@ -40,7 +40,7 @@ def reserve(device: torch.device, advance: int) -> Tensor:
     """The CUDA generator's seed and offset, on the device. The offset then grows by `advance`."""
     generator = generator_of(device)
     position = generator.get_state().view(torch.int64)
-    if _capture_on(device):
+    if torch.cuda.is_current_stream_capturing():
         # The position counts from the graph's start. Only a kernel can read what a replay adds to it, and flash
         # attention is the one that hands it back.
         query = torch.zeros((1, 1, 1, 32), dtype=torch.float16, device=device)

@@ -153,7 +153,9 @@ def no_sync(device):
 
 @pytest.mark.parametrize("eager_random", [False, True])
 def test_the_generator_governs_forward_and_not_backward(eager_random, device):
-    compiled = fusecut.compile(lambda x: recompute(drop, drop(x)), fullgraph=True, eager_random=eager_random)
+    compiled = fusecut.compile(
+        lambda x: recompute(drop, drop(x)), fullgraph=True, eager_random=eager_random, cuda_graphs=False
+    )
     x, generator = positive(device), rng.generator_of(torch.device(device))
     assert_replays(compiled, x, 2)
     start = generator.get_state()
@@ -209,7 +211,7 @@ def recomputed_draws(observed):
 def test_checkpoint_recomputes_attention_with_dropout(device):
     args, results = attention_arguments(device), []
     for fn in (attend, lambda q, v: recompute(attend, q, v)):
-        compiled = fusecut.compile(fn, fullgraph=True)
+        compiled = fusecut.compile(fn, fullgraph=True, cuda_graphs=False)
         with observing() as observed:
             step(compiled, *args)
         torch.manual_seed(1)
@@ -217,6 +219,7 @@ def test_checkpoint_recomputes_attention_with_dropout(device):
             results.append((step(compiled, *args), generator_state(device)))
         # On the CPU, attention with dropout is written out, and its mask fuses.
         assert len(recomputed_draws(observed)) == (device == "cuda" and fn is not attend)
+        assert not recomputed_draws(observed) or observed.record.graphs[0].programs["backward"].gpu is None
     torch.testing.assert_close(*results, rtol=1e-2, atol=1e-2)
 
 

@@ -289,7 +289,7 @@ def test_an_uncompiled_graph_keeps_the_masks_of_its_regions(device, monkeypatch)
 
 def test_eager_random_keeps_a_region_in_its_place_among_other_draws(device):
     def fn(x):
-        return drop(x), dropping(x), torch.rand_like(x), dropping(x)
+        return after_a_dead_draw(x), dropping(x), torch.rand_like(x), dropping(x)
 
     assert check(fn, lambda: [positive(device)], eager_random=True).ops("forward")[graph.INVOKE] == 2
 
