@@ -12,7 +12,7 @@ from benchmarks.results import Result
 def plot(results: Sequence[Result], path: Path) -> None:
     """A later result replaces an earlier one of the same case and contender."""
     latest = {(result["case"], result["contender"]): result for result in results}
-    cases = [case for case, contender in latest if contender == "fusecut"]
+    cases = sorted(case for case, contender in latest if contender == "fusecut")
     best = {
         case: min((latest[case, mode] for mode in INDUCTOR_MODES if (case, mode) in latest), key=lambda r: r["step_ms"])
         for case in cases

@@ -15,7 +15,7 @@ from fusecut.dialects.graph import Graph, Node, Value, leaves, remap
 
 # Queueing one op takes the host about as long as the GPU takes to copy this many bytes.
 BYTES_PER_OP = 32 << 20
-MAX_OPS = 16
+MAX_OPS = 24
 
 
 @dataclass(frozen=True)
@@ -84,6 +84,8 @@ def _end_of_forward(work: list[Node], results: Sequence[Any]) -> int:
         return sum(value.nbytes for value in _made(work[start:]) & returned) - BYTES_PER_OP * (len(work) - start)
 
     start = max(range(len(work), max(len(work) - MAX_OPS, 0), -1), key=gain, default=0)
+    while 1 < start < len(work) and len(work) - start <= MAX_OPS and _takes_over_memory(work[start:]):
+        start -= 1
     largest = max((value.nbytes for value in _made(work[start:])), default=0)
     while 1 < start < len(work) and any(2 * result.nbytes > largest for result in work[start - 1].results):
         start -= 1
