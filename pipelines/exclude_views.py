@@ -58,9 +58,11 @@ def _beats_pytorch(op: Node) -> bool:
         return False
     if not result.is_cuda:  # PyTorch's loops are as good as ours, unless they transpose
         return kind is Kind.POINTWISE and any(_transposes(layout, result) for layout in layouts)
-    if kind is Kind.POINTWISE:  # PyTorch vectorizes only where all operands are laid out alike
-        return any(layout.rank and layout.strides != result.strides for layout in layouts)
-    return op.overload != aten.copy_.default
+    if kind is Kind.POINTWISE or op.overload == aten.copy_.default:
+        # PyTorch vectorizes only where all operands are laid out alike.
+        written = op.window if op.target == graph.UPDATE else result
+        return any(layout.rank and layout.strides != written.strides for layout in layouts)
+    return True
 
 
 def _transposes(operand: Layout, result: Layout) -> bool:
