@@ -243,6 +243,27 @@ def test_a_failed_compiler_leaves_no_file(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_parameter_cannot_take_the_name_of_an_input(tmp_path):
+    class Clashing(nn.Module):
+        def forward(self, x):
+            return x * self.input0
+
+    (model := Clashing()).input0 = nn.Parameter(torch.ones(4))
+    with pytest.raises(fusecut.ExportError, match="called input0"):
+        fusecut.export(model, (torch.ones(4),), tmp_path / "m.vmfb")
+
+
+def test_a_tensor_stored_in_an_attribute_warns(tmp_path):
+    def fn(x):
+        model.last = model(x)
+        return model.last + 1
+
+    model = nn.Tanh()
+    with pytest.warns(UserWarning, match="stores a tensor from .*test_export.py"):
+        fusecut.export(fn, (torch.ones(4),), tmp_path / "m.vmfb")
+    assert not hasattr(model, "last")
+
+
 @pytest.mark.parametrize(
     ("fn", "settings", "error", "message"),
     [

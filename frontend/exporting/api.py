@@ -54,8 +54,8 @@ def export(
     if target not in _DEVICES:
         raise ValueError(f"target must be 'cuda' or 'cpu', not {target!r}")
     path = Path(path).absolute()
-    if path.suffix != ".vmfb":
-        raise ValueError(f"the path of a module must end in .vmfb: {path}")
+    if path.suffix != ".vmfb" or path.is_dir():
+        raise ValueError(f"the path of a module must name a .vmfb file: {path}")
     if not path.parent.is_dir():
         raise FileNotFoundError(f"the folder {path.parent} does not exist")
 

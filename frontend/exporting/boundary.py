@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -54,6 +55,10 @@ def boundary(captured: Captured, inputs: Sequence[Tensor], names: Mapping[int, s
             raise ExportError(f"cannot export {arg.attrs['name']}: it is empty, not strided, or a {tensor.dtype}")
         if arg in written and not arg.layout.is_contiguous:
             raise ExportError(f"cannot export {arg.attrs['name']}: the call writes it, and it is not contiguous")
+
+    ((name, count),) = Counter(arg.attrs["name"] for arg in tensors).most_common(1) or [("", 0)]
+    if count > 1:
+        raise ExportError(f"cannot export a parameter or buffer called {name}, which is the name of another argument")
 
     results = _name_results(captured, described, list(tensors))
     function.args = sorted(dict.fromkeys([*tensors, *function.args]), key=lambda a: _ROLES.index(a.attrs.get("role")))

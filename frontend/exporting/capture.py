@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import types
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -81,7 +82,7 @@ def capture(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], training: b
         torch.set_grad_enabled(training),
         # Both would choose ops that only PyTorch can run.
         sdpa_kernel(SDPBackend.MATH),
-        torch.backends.cudnn.flags(enabled=False),
+        _without_cudnn(),
     ):
         try:
             torch.compile(fresh, backend=backend, fullgraph=True)()
@@ -92,6 +93,16 @@ def capture(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], training: b
         except torch.fx.experimental.symbolic_shapes.ConstraintViolationError as error:
             raise ExportError(f"cannot export with these dynamic shapes: {error}") from None
     raise ExportError("cannot export while torch.compile is disabled")
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """`cudnn.flags` would also reset the settings for TF32."""
+    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = was_enabled
 
 
 def _inlined(region: fx.GraphModule, identifier: str, *operands: Any) -> Any:
