@@ -159,7 +159,7 @@ class _Function:
 
     def check_sizes(self) -> None:
         """Reads each size symbol from the first dimension that is one, and checks the others. IREE checks the rest."""
-        text, found = self.text, list[tuple[Size, Size, str]]()
+        text, found = self.text, list[tuple[Expr, Size, str]]()
         for port, tensor in zip(self.signature.inputs, self.arguments):
             for dim, size in enumerate(tensor.sizes):
                 if isinstance(size, Expr):
