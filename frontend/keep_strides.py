@@ -1,4 +1,4 @@
-"""Makes an in-place or `out=` op keep its tensor's strides under functionalization.
+"""Keeps eager's strides where tracing would lose them, which is mostly at in-place and `out=` ops.
 
     x.scatter_(0, index, source)        ->      x.copy_(x.clone().scatter_(0, index, source))
 
@@ -13,6 +13,7 @@ from itertools import pairwise
 
 import torch
 from torch import fx
+from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusecut.frontend.examples import storage_of
@@ -32,9 +33,23 @@ def keep_strides(gm: fx.GraphModule) -> fx.GraphModule:
             written = gm.graph.create_node(node.op, node.target, args, kwargs)
         clone.meta, written.meta = dict(node.meta), dict(node.meta)
         node.op, node.target, node.args, node.kwargs = "call_method", "copy_", (tensor, written), {}
-    if nodes:
+    unpooled = list(filter(_unpools_channels_last, gm.graph.nodes))
+    for node in unpooled:
+        with gm.graph.inserting_before(node):
+            traced = gm.graph.node_copy(node)
+        node.op, node.target, node.args = "call_method", "contiguous", (traced,)
+        node.kwargs = {"memory_format": torch.channels_last}
+    if nodes or unpooled:
         gm.recompile()
     return gm
+
+
+def _unpools_channels_last(node: fx.Node) -> bool:
+    """On the CPU its result is channels-last if its input is, but it is always traced as contiguous."""
+    if getattr(node.target, "__name__", "") != "max_unpool2d" or not node.args:
+        return False
+    example = node.args[0].meta["example_value"]
+    return example.is_cpu and suggest_memory_format(example) == torch.channels_last
 
 
 def _loses_strides(node: fx.Node) -> bool:

@@ -18,7 +18,8 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 import fusecut
 from fusecut.dialects import facts
-from fusecut.frontend import record
+from fusecut.dialects.graph import Node
+from fusecut.frontend import decompositions, record
 from sweeps import compare, runner
 from sweeps.runner import FAILED, Result
 
@@ -76,6 +77,10 @@ def _in_float64(arg: Any) -> Any:
     return torch.float64 if isinstance(arg, torch.dtype) and arg.is_floating_point else arg
 
 
+def _has_elements(numbered: tuple[int, Any]) -> bool:
+    return all(tensor.numel() for tensor in compare.tensors((numbered[1].input, numbered[1].args)))
+
+
 def _calls(op: Any, settings: Settings) -> list[_Call]:
     device = torch.device(settings.device).type
     calls: list[_Call] = []
@@ -84,7 +89,10 @@ def _calls(op: Any, settings: Settings) -> list[_Call]:
         trains = op.supports_autograd and dtype.is_floating_point and dtype in op.supported_backward_dtypes(device)
         samples = list(enumerate(op.sample_inputs(settings.device, dtype, requires_grad=trains)))
         choose = random.Random(f"{op.full_name} {dtype} {settings.seed}")
-        for number, sample in choose.sample(samples, min(len(samples), settings.samples)):
+        chosen = choose.sample(samples, min(len(samples), settings.samples))
+        if not calls and not any(map(_has_elements, chosen)):  # each op gets one sample that computes something
+            chosen[:1] = list(filter(_has_elements, samples))[-1:] or chosen[:1]
+        for number, sample in chosen:
             # Samples of `as_strided` and its like address the storage that they were made with.
             is_strided = all(t.layout == torch.strided for t in compare.tensors((sample.input, sample.args)))
             if is_strided and "as_strided" not in op.name and (len(calls) + settings.seed) % 2:
@@ -201,6 +209,13 @@ def _check_errors(op: Any, settings: Settings) -> tuple[int, list[str]]:
     return len(chosen), failures
 
 
+def _is_only_empty(node: Node) -> bool:
+    """Whether the op has a kernel or a decomposition, but this use of it has no elements."""
+    kind = facts.kind_of(node)
+    could_fuse = kind is not facts.Kind.LIBRARY if kind else decompositions.rule_for(node.target) is not None
+    return could_fuse and any(value.layout and value.layout.numel == 0 for value in (*node.operands, *node.results))
+
+
 def _left_to_pytorch(recorded: record.Record) -> tuple[list[str], bool]:
     """The ops that compute something in PyTorch, and whether there is any kernel."""
     functions = [function for graph in recorded.graphs for function in graph.module.functions.values()]
@@ -210,7 +225,7 @@ def _left_to_pytorch(recorded: record.Record) -> tuple[list[str], bool]:
         for node in nodes
         if not node.name.startswith("fusecut.")
         and facts.kind_of(node) is not facts.Kind.ALLOCATION
-        and not any(value.layout and value.layout.numel == 0 for value in (*node.operands, *node.results))
+        and not _is_only_empty(node)
     }
     return sorted(names) + recorded.reasons, any(node.body for node in nodes)
 

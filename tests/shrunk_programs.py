@@ -31,6 +31,12 @@ case("masked_fill_keeps_strides", SQUARE, "x0.mT.masked_fill_(x0 > 0, 2); v0 = x
 case("out_keeps_strides", SQUARE, "v0 = x0.clone(); torch.add(x0.mT, 1, out=v0); v1 = v0 + 1", "v0; v1")
 case("uint8_image", "x0 = noise(0, [1, 1, 4, 4], u8)", "v0 = F.interpolate(x0, 7, mode='bilinear')", "v0", "uint8")
 case(
+    "unpooling_keeps_channels_last",
+    "x0 = noise(0, [1, 1, 2, 3], f32).permute(0, 3, 1, 2); x1 = indices([[[[0, 3]]] * 3])",
+    "v0 = F.max_unpool2d(x0, x1, 2); v1 = v0 + 1",
+    "v0; v1",
+)
+case(
     "write_to_a_float64_scalar",
     "b0 = noise(0, [8], f64); x0 = b0[3]; x1 = noise(1, [4], f64)",
     "x0.add_(x1[2]); v0 = x1 + 1",
