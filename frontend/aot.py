@@ -38,7 +38,7 @@ class Session:
         self.is_traced = False
 
     def compile(self) -> Callable[..., Any]:
-        hazards.check_detached_writes(self.gm)
+        hazards.check_histories(self.gm, self.example_inputs)
         hazards.check_destinations(self.gm)
         hazards.check_interpolations(self.gm)
         writes_scalars = hazards.protect_scalar_writes(self.gm)
@@ -110,6 +110,7 @@ class Session:
             if described in replaced or getattr(described, "base", None) in replaced:
                 arg.attrs["overwritten"] = True
             if arg in written or "overwritten" in arg.attrs:
+                hazards.check_written_input(arg.layout)
                 placeholders.append(node)
                 self.written.update([described.idx] if isinstance(described, PlainAOTInput) else [])
         # Views of one tensor share a version counter, so autograd would refuse even an unwritten one that was saved.
@@ -119,6 +120,7 @@ class Session:
                 arg.attrs["overwritten"] = True
         hazards.check_custom_op_views(gm, placeholders)
         hazards.check_strided_reads(self.gm, self.written)
+        hazards.check_returned_pieces(self.gm, self.written)
         hazards.check_windows(function)
 
 

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import re
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
 from typing import Any
 
 import torch
 from torch import fx
+from torch._C._autograd import CreationMeta, _get_creation_meta
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusecut.dialects import expr
 from fusecut.dialects.graph import Graph
+from fusecut.dialects.layout import Layout
 from fusecut.frontend import record
 from fusecut.frontend.examples import storage_of
 
@@ -29,6 +32,13 @@ class Uncompilable(Exception):
     """The graph must run in eager mode. The message says why."""
 
 
+def check_written_input(layout: Layout) -> None:
+    """A write to part of an input is put back by copying the whole of it."""
+    sizes, strides = (tuple(map(expr.example, each)) for each in (layout.sizes, layout.strides))
+    if Layout(sizes, strides, layout.dtype).overlaps_itself:
+        raise Uncompilable("an input that is written overlaps itself")
+
+
 def check_windows(function: Graph) -> None:
     """A write through `unfold` is put back with `unfold_backward`, which zeroes whatever no window covers."""
     for node in function.nodes:
@@ -39,12 +49,37 @@ def check_windows(function: Graph) -> None:
                 raise Uncompilable(f"{node.source}: it writes through `unfold` windows that do not tile their tensor")
 
 
-def check_detached_writes(gm: GraphModule) -> None:
-    """A detached alias that a write gives a history of its own is rebuilt as a plain view of its base."""
+def check_histories(gm: GraphModule, example_inputs: Sequence[Any]) -> None:
+    """Writes after which autograd's history of some alias would differ from eager's."""
     for node in gm.graph.nodes:
-        is_detached = node.op.startswith("call") and getattr(node.target, "__name__", node.target) in _DETACHING
-        if is_detached and getattr(node.meta.get("example_value"), "grad_fn", None) is not None:
+        name = getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
+        # It would be rebuilt as a plain view of its base.
+        if name in _DETACHING and any(example.grad_fn for example in _strided_examples(node)):
             raise Uncompilable("it writes a value that requires a gradient into a detached alias")
+        # The write would not reach the history of the view's base.
+        is_foreach = name.startswith("_foreach_") and name.partition(".")[0].endswith("_") and node.args
+        if is_foreach and any(each._is_view() and _has_history(each) for each in _strided_examples(node.args[0])):
+            raise Uncompilable(f"`{name}` writes a view that requires a gradient")
+    traced = [node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder")]
+    sharers = Counter(map(storage_of, traced))
+    for given, example in zip(example_inputs, traced):
+        is_shared = storage_of(example) is not None and sharers[storage_of(example)] > 1
+        if is_shared and example.requires_grad and not given.requires_grad:
+            raise Uncompilable("it writes a value that requires a gradient into one of several views that it is given")
+
+
+def _has_history(example: torch.Tensor) -> bool:
+    return example.requires_grad and not example._base.is_leaf
+
+
+def check_returned_pieces(gm: GraphModule, written: Collection[int]) -> None:
+    """A piece of a `split` or `unbind` that requires a gradient is not rebuilt as a view of a written input."""
+    placeholders = gm.graph.find_nodes(op="placeholder")
+    storages = {storage_of(node.meta.get("example_value")) for i, node in enumerate(placeholders) if i in written}
+    for example in _strided_examples(gm.graph.find_nodes(op="output")[0].args):
+        is_view = storage_of(example) in storages and example.requires_grad and example._is_view()
+        if is_view and _get_creation_meta(example) == CreationMeta.MULTI_OUTPUT_NODE:
+            raise Uncompilable("it returns a piece of an input that it writes and that requires a gradient")
 
 
 def check_destinations(gm: GraphModule) -> None:

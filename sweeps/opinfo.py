@@ -163,11 +163,11 @@ def _check(op: Any, calls: Sequence[_Call], untraced: list[str]) -> list[str]:
         if len(calls) > 1:
             return [failure for call in calls for failure in _check(op, [call], untraced)]
         try:
+            if not _is_dynamos(error):
+                raise
             ours = _run(op, calls, _compiler())
         except Exception as again:
-            if not _is_dynamos(again):
-                return [f"{calls[0].label}: {type(again).__name__}: {str(again)[:300]}"]
-            ours = []
+            return [f"{calls[0].label}: {type(again).__name__}: {str(again)[:300]}"]
         untraced.append(str(error).partition("\n")[0][:100])
     failures = []
     for number, (mine, theirs) in enumerate(zip(ours, _run(op, calls))):

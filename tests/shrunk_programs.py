@@ -43,6 +43,24 @@ case(
     "v0",
 )
 case("history_for_a_detached_alias", f"{TRAINED}; x0 = b0", "v0 = x0.detach(); v0[1].copy_(x0[0])", "v0", "detached")
+case("foreach_on_a_view", f"{TRAINED}; x0 = b0", "v0 = x0[:1]; torch._foreach_add_([v0], [v0 * 2])", "v0", "_foreach_")
+case("piece_of_a_written_input", f"{TRAINED}; x0 = b0", "x0.mul_(2); v0 = x0.chunk(2)[1]", "v0", "a piece")
+case(
+    "history_for_one_of_two_views",
+    f"{TRAINED}; x0 = b0; b1 = noise(1, [2, 4], f64); x1 = b1[0]; x2 = b1[1]",
+    "v0 = x2 + 1; x1.mul_(x0[0]); v1 = x2.view(2, 2)",
+    "v0; v1",
+    "several views",
+)
+case("write_to_a_broadcast_input", f"{TRAINED}; x0 = b0.expand(2, 4, 4)", "x0[1].mul_(2); v0 = x0 + 1", "v0", "itself")
+case("foreach_on_an_input", f"{TRAINED}; x0 = b0", "torch._foreach_add_([x0], [x0 * 2]); v0 = x0 + 1", "v0")
+case(
+    "foreach_on_an_input_that_is_a_view",
+    f"{TRAINED}; x0 = b0[1:]",
+    "torch._foreach_mul_([x0], 2); v0 = x0 + 1",
+    "v0",
+    "_foreach_",
+)
 case(
     "saved_input_shares_a_version_with_a_written_one",
     f"{TRAINED}; x0 = b0[:1]; x1 = b0[1:]",
