@@ -12,6 +12,7 @@ from fusecut.frontend import hazards, record
 from fusecut.frontend.aot import Session
 from fusecut.frontend.attention import compile_with_attention
 from fusecut.frontend.idle_dropout import without_idle_dropout
+from fusecut.frontend.keep_copies import keep_copies
 from fusecut.frontend.keep_strides import keep_strides
 from fusecut.frontend.loss import chunk_losses
 from fusecut.pipelines.budget import BudgetError
@@ -42,7 +43,7 @@ def _check_size(gm: GraphModule) -> None:
 
 
 def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
-    session = Session(keep_strides(without_idle_dropout(gm)), example_inputs, options)
+    session = Session(keep_strides(keep_copies(without_idle_dropout(gm))), example_inputs, options)
     try:
         compiled = session.compile()
     except hazards.Uncompilable as refusal:

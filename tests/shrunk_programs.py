@@ -62,6 +62,12 @@ case(
     "_foreach_",
 )
 case(
+    "copies_of_a_written_input_with_gaps",
+    "b0 = noise(0, [4, 4], f64); x0 = b0[:, 2:]",
+    "x0.add_(1); v0 = x0.reshape(-1); v1 = x0.contiguous(); v2 = torch.flatten(x0); v0.mul_(2); v1.mul_(3); v2.mul_(5)",
+    "v0; v1; v2",
+)
+case(
     "saved_input_shares_a_version_with_a_written_one",
     f"{TRAINED}; x0 = b0[:1]; x1 = b0[1:]",
     "v0 = x1.clone(); x0.fill_(1.5); v1 = v0 * v0",
