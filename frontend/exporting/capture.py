@@ -23,6 +23,7 @@ from fusecut.frontend import hazards, importer, thin
 from fusecut.frontend.attention import compile_with_attention
 from fusecut.frontend.examples import Examples
 from fusecut.frontend.exporting.rules import RULES
+from fusecut.frontend.keep_copies import keep_copies
 from fusecut.frontend.keep_strides import keep_strides
 from fusecut.frontend.loss import chunk_losses
 from fusecut.pipelines.options import Options
@@ -144,7 +145,7 @@ def _import(gm: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Any:
         hazards.check_windows(function)
         raise Captured(function, examples, inputs, [node.meta["desc"] for node in placeholders], results)
 
-    gm = keep_strides(gm)
-    hazards.check_detached_writes(gm)
+    gm = keep_strides(keep_copies(gm))
+    hazards.check_histories(gm, inputs)
     hazards.check_destinations(gm)
     return aot_module_simplified(gm, inputs, stop, partition_fn=stop, decompositions=RULES)
