@@ -120,7 +120,8 @@ def evaluate(size: Size, values: Mapping[str, int]) -> int:
     return size if isinstance(size, int) else eval(repr(size), {"math": math, "__builtins__": _BUILTINS}, values)
 
 
-_BUILTINS = {f.__name__: f for f in (min, max, abs, round, int, float)}
+_BUILTINS: dict[str, Callable[..., float]] = {f.__name__: f for f in (min, max, abs, round, int, float)}
+_BUILTINS["within"] = lambda size, limit: min(max(size, 0), limit - 1)
 
 
 def example_values(names: Iterable[str]) -> dict[str, int]:

@@ -50,7 +50,8 @@ class Session:
                 partition_fn=self.partition,
                 keep_inference_input_mutations=True,
             )
-            compiled = sites.trace(self.gm, lambda: compile_(self.gm, self.example_inputs))
+            with hazards.with_dense_tangents(self.gm):
+                compiled = sites.trace(self.gm, lambda: compile_(self.gm, self.example_inputs))
         except TensorifyScalarRestartAnalysis:
             if not writes_scalars:
                 raise

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any
 
@@ -132,6 +133,16 @@ def check_interpolations(gm: GraphModule) -> None:
             words = [name, *(arg for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, str))]
             if re.search("linear|cubic", " ".join(words)):
                 raise Uncompilable(f"`{name}` blends the pixels of a uint8 image")
+
+
+def with_dense_tangents(gm: GraphModule) -> AbstractContextManager[Any]:
+    """A tangent is copied into the strides of its output, which loses elements if those overlap, as `unfold`'s do."""
+    for example in _strided_examples(gm.graph.find_nodes(op="output")[0].args):
+        is_static = all(type(size) is int for size in (*example.shape, *example.stride()))
+        layout = Layout(tuple(example.shape), example.stride(), example.dtype)
+        if example.requires_grad and is_static and layout.overlaps_itself:
+            return torch._functorch.config.patch(guess_tangent_strides_as_outputs=False)
+    return nullcontext()
 
 
 def protect_scalar_writes(gm: GraphModule) -> bool:

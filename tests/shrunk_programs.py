@@ -67,6 +67,14 @@ case(
     "x0.add_(1); v0 = x0.reshape(-1); v1 = x0.contiguous(); v2 = torch.flatten(x0); v0.mul_(2); v1.mul_(3); v2.mul_(5)",
     "v0; v1; v2",
 )
+case("gradient_of_overlapping_windows", f"{TRAINED}; x0 = b0", "v0 = x0.sigmoid().unfold(1, 2, 1)", "v0")
+case(
+    "fixed_row_of_a_symbolic_pad",
+    "x0 = noise(0, [3, 11, 5], f32)",
+    "v0 = F.pad(x0, (0, 3, 2, -1), value=1); v1 = torch.maximum(v0, v0[:, :1, 7:8]); v2 = v0[:, 4] + 1",
+    "v1; v2",
+    dynamic=True,
+)
 case(
     "saved_input_shares_a_version_with_a_written_one",
     f"{TRAINED}; x0 = b0[:1]; x1 = b0[1:]",
