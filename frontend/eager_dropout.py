@@ -1,7 +1,7 @@
 """Finds out how PyTorch's CUDA dropout maps elements to Philox counters, so that a kernel can draw the same mask.
 
 The mapping depends on the GPU and has changed between releases. It is therefore checked against `native_dropout` once
-per process, and a dropout that it is not known to reproduce stays in PyTorch.
+per process, and a dropout that it is not known to reproduce is treated like any other random op.
 """
 
 from __future__ import annotations
@@ -22,8 +22,6 @@ from fusecut.dialects.graph import Value
 from fusecut.dialects.terms import HALVES
 from fusecut.runtime import rng
 
-# Whether dropout on CUDA draws eager's numbers even without `eager_random`.
-BY_DEFAULT = False
 _BLOCK = 256
 _VECTOR_BYTES = 16
 _PROBABILITY = 0.3
@@ -73,7 +71,7 @@ def checked_mapping(device: str, dtype: torch.dtype) -> Mapping | None:
                 return found
         except RuntimeError:  # this PyTorch does not let a capture move the generator
             pass
-    warnings.warn(f"fusecut cannot reproduce this PyTorch's {dtype} dropout, and leaves it to PyTorch", stacklevel=1)
+    warnings.warn(f"fusecut cannot reproduce this PyTorch's {dtype} dropout in a fused kernel", stacklevel=1)
     return None
 
 

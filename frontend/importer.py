@@ -206,8 +206,7 @@ class _Importer:
 
     def eager_dropout(self, args: list[Any], example: Any) -> Any:
         """Keeps the op, and tells thread-rng how eager's kernel would draw it."""
-        is_wanted = self.decomposer.options.eager_random or eager_dropout.BY_DEFAULT
-        if not is_wanted or (mapping := eager_dropout.mapping_for(*args)) is None:
+        if not self.decomposer.options.has_generator or (mapping := eager_dropout.mapping_for(*args)) is None:
             return None
         self.builder.attrs |= mapping._asdict()
         return self.builder.op(aten.native_dropout.default, args, example)

@@ -43,6 +43,8 @@ class Options:
     fuse_single_ops: bool = False
     # Not an option: the operands that a kernel may have, where its runtime passes fewer than CUDA does.
     max_operands: ClassVar[int | None] = None
+    # Not an option: whether PyTorch's generator is there when the program runs.
+    has_generator: ClassVar[bool] = True
 
     @staticmethod
     def of(**given: Any) -> Options:

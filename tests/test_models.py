@@ -5,6 +5,7 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusecut
@@ -80,3 +81,22 @@ def test_sequence_lengths_share_one_compilation(device):
     gradients = ([weight.grad for weight in model.parameters()] for model in (ours, eager))
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=2e-5)
     assert len(observed.record.graphs) == 1 and observed.launches
+
+
+def test_greedy_decoding_with_a_static_cache_gives_eagers_tokens(device):
+    model, batch = ZOO["llama"].build(small=True, device=device)
+    prompt = batch["input_ids"][:, :6]
+
+    @torch.no_grad()
+    def generate(step):
+        cache = transformers.StaticCache(config=model.config, max_cache_len=32)
+        tokens = [model(input_ids=prompt, past_key_values=cache, use_cache=True).logits[:, -1:].argmax(-1)]
+        for position in range(6, 30):
+            positions = torch.full((1, 1), position, device=device)
+            output = step(input_ids=tokens[-1], position_ids=positions, past_key_values=cache, use_cache=True)
+            tokens.append(output.logits.argmax(-1))
+        return torch.cat(tokens, 1).tolist()
+
+    with observing() as observed:
+        assert generate(fusecut.compile(model.eval(), fullgraph=True)) == generate(model)
+    assert observed.launches and not observed.copies

@@ -31,6 +31,7 @@ _DEVICES = {"cuda": "cuda:0", "cpu": "cpu"}
 class _Options(Options):
     # The rest is for the partial results of reductions.
     max_operands = MAX_BINDINGS - 4
+    has_generator = False
 
 
 def export(
