@@ -155,6 +155,16 @@ def _is_dynamos(error: Exception) -> bool:
     return is_from_tracing and not isinstance(error, exc.BackendCompilerFailed)
 
 
+def _is_captured_whole(op: Any, calls: Sequence[_Call]) -> bool:
+    """Whether Dynamo's graph runs at all. It asserts a wrong bound on some sizes that depend on values."""
+    torch.compiler.reset()
+    try:
+        _run(op, calls, torch.compile(backend="eager", dynamic=False, fullgraph=True))
+    except RuntimeError:
+        return False
+    return True
+
+
 def _check(op: Any, calls: Sequence[_Call], untraced: list[str]) -> list[str]:
     """What differs from eager."""
     try:
@@ -163,7 +173,7 @@ def _check(op: Any, calls: Sequence[_Call], untraced: list[str]) -> list[str]:
         if len(calls) > 1:
             return [failure for call in calls for failure in _check(op, [call], untraced)]
         try:
-            if not _is_dynamos(error):
+            if not _is_dynamos(error) and _is_captured_whole(op, calls):
                 raise
             ours = _run(op, calls, _compiler())
         except Exception as again:
