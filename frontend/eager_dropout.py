@@ -20,7 +20,7 @@ from fusecut.codegen import host_draws
 from fusecut.dialects import draws, expr
 from fusecut.dialects.graph import Value
 from fusecut.dialects.terms import HALVES
-from fusecut.runtime import rng
+from fusecut.runtime import capture, rng
 
 _BLOCK = 256
 _VECTOR_BYTES = 16
@@ -67,7 +67,7 @@ def checked_mapping(device: str, dtype: torch.dtype) -> Mapping | None:
         x = torch.ones(threads * 8 + 8 * _BLOCK, dtype=dtype, device=where)
         found = next((mapping for mapping in candidates if _agrees(mapping, x, lambda draw: draw())), None)
         try:
-            if found and _agrees(found, x, _replayed):
+            if found and (not capture.is_possible() or _agrees(found, x, _replayed)):
                 return found
         except RuntimeError:  # this PyTorch does not let a capture move the generator
             pass

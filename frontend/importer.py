@@ -206,7 +206,10 @@ class _Importer:
 
     def eager_dropout(self, args: list[Any], example: Any) -> Any:
         """Keeps the op, and tells thread-rng how eager's kernel would draw it."""
-        if not self.decomposer.options.has_generator or (mapping := eager_dropout.mapping_for(*args)) is None:
+        options = self.decomposer.options
+        # A region that runs again would need a journal for eager's numbers, and lose its CUDA graph.
+        is_wanted = options.eager_random or (options.has_generator and self.path is None)
+        if not is_wanted or (mapping := eager_dropout.mapping_for(*args)) is None:
             return None
         self.builder.attrs |= mapping._asdict()
         return self.builder.op(aten.native_dropout.default, args, example)

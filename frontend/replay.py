@@ -9,7 +9,7 @@ from fusecut.codegen.host import Program
 from fusecut.dialects import graph
 from fusecut.dialects.graph import Graph, Value, leaves
 from fusecut.pipelines import ends
-from fusecut.runtime.capture import Functions, Run
+from fusecut.runtime.capture import Functions, Run, is_possible
 from fusecut.runtime.cuda_graphs import Replayer
 
 
@@ -19,7 +19,7 @@ def replayed(
     """`runs`, which stand for the programs, as CUDA graphs where that is safe and pays."""
     forward, backward = programs["forward"], programs.get("backward")
     device = forward.gpu
-    if device is None or (backward and backward.gpu != device):
+    if device is None or not is_possible() or (backward and backward.gpu != device):
         return runs
     split = ends.split(forward.graph, backward.graph if backward else None)
     if split is None:

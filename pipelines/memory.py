@@ -6,6 +6,7 @@ last use of any value in it. Arguments belong to the caller, who also keeps forw
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,6 +17,7 @@ from fusecut.pipelines.budget import describe
 
 # PyTorch's CUDA allocator hands out multiples of this.
 _CUDA_BLOCK = 512
+_ATTENTION_TILE = 64
 
 
 class Step(NamedTuple):
@@ -95,7 +97,10 @@ def allocated(value: Value) -> int:
 def workspace(node: Node) -> int:
     """Bytes that a library call holds only while it runs, where that is known."""
     if node.target in facts.ATTENTIONS and "backward" in node.name and node.result.layout.is_cuda:
-        return 4 * expr.example(node.arg("query").layout.numel)  # the query's gradient accumulates in float32
+        # The query's gradient accumulates in float32, and the memory-efficient kernel holds it in whole tiles.
+        *heads, rows, columns = map(expr.example, node.arg("query").layout.sizes)
+        tile = _ATTENTION_TILE if "efficient" in node.name else 1
+        return 4 * math.prod(heads) * math.ceil(rows / tile) * math.ceil(columns / tile) * tile**2
     return 0
 
 

@@ -6,6 +6,7 @@ forward is not replayed again until autograd has let go of them.
 
 from __future__ import annotations
 
+import os
 import weakref
 from collections.abc import Callable, Collection, Sequence
 from functools import cache
@@ -24,6 +25,11 @@ _view, _empty = guards._reinterpret_tensor, guards._empty_strided_cuda
 
 class Uncapturable(Exception):
     """The results cannot be taken out of the pool."""
+
+
+def is_possible() -> bool:
+    """A graph's memory comes from PyTorch's caching allocator, which memory checkers have people turn off."""
+    return os.environ.get("PYTORCH_NO_CUDA_MEMORY_CACHING") != "1"
 
 
 class Shape(NamedTuple):
@@ -70,8 +76,10 @@ def _forget_workspaces(device: int) -> None:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(_side_stream(device)):
         graph.capture_begin(capture_error_mode="thread_local")
-        torch.zeros(1, device=device)
-        graph.capture_end()
+        try:
+            torch.zeros(1, device=device)
+        finally:
+            graph.capture_end()
     graph.reset()
 
 

@@ -38,6 +38,13 @@ def language_model(tokens, table, weight):
     return F.cross_entropy(logits, tokens), logits
 
 
+def test_nothing_is_captured_without_the_caching_allocator(captured, monkeypatch):
+    monkeypatch.setenv("PYTORCH_NO_CUDA_MEMORY_CACHING", "1")
+    x = noise("cpu", 8)
+    torch.testing.assert_close(fusecut.compile(lambda x: x.sin() + 1)(x), x.sin() + 1)
+    assert not captured
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("words", "copies_logits"), [(500, False), (4, True)])
 def test_large_logits_are_not_copied(captured, words, copies_logits, dynamic):

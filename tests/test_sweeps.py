@@ -38,6 +38,8 @@ def test_random_programs_on_the_cuda_schedules():
 
 @pytest.mark.parametrize("name", SHRUNK)
 def test_shrunk_failure(name, device):
+    if (name, device) == ("uint8_image", "cuda"):
+        pytest.skip("eager has no such kernel")
     program, reason = SHRUNK[name]
     reasons, launches = programs.check([program], device)
     assert reason in reasons[0] if reason else launches and not reasons
