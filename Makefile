@@ -11,6 +11,7 @@ demo: $(VENV)/fusecut-installed
 test: lint
 	$(BIN)/lit --verbose lit_tests
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=worksteal -q
+	PYTHON=$(abspath $(BIN))/python bash .ci/wheel
 
 lint: $(VENV)/fusecut-installed
 	$(BIN)/ruff check .

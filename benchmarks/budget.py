@@ -48,11 +48,8 @@ def _prepare_within(budget: int, contender: Contender, model: nn.Module, batch: 
 
     try:
         return attempt(budget, "")
-    except Exception as error:
-        cause = getattr(error, "inner_exception", error)
-        if not isinstance(cause, fusecut.BudgetError):
-            raise
-        smallest = cause.smallest
+    except fusecut.BudgetError as error:
+        smallest = error.smallest
     torch.compiler.reset()
     return attempt(smallest, "smallest possible budget")
 
@@ -90,7 +87,7 @@ def main() -> int:
     parser = harness.argument_parser(__doc__, ["gpt2", "llama"], "eager,inductor,fusecut")
     add_step_arguments(parser)
     parser.add_argument("--inductor-budgets", type=fractions, default="0.7,0.4,0.1", help="(%(default)s)")
-    parser.add_argument("--fractions", type=fractions, default="0.4,0.25,0.15", help="fusecut's (%(default)s)")
+    parser.add_argument("--fractions", type=fractions, default="0.35,0.3,0.01", help="fusecut's (%(default)s)")
     parser.add_argument("--plot", nargs=2, type=Path, metavar=("RESULTS", "IMAGE"), help="only draw earlier results")
     args = parser.parse_args()
     if args.plot:
