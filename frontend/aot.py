@@ -40,7 +40,7 @@ class Session:
     def compile(self) -> Callable[..., Any]:
         hazards.check_histories(self.gm, self.example_inputs)
         hazards.check_destinations(self.gm)
-        hazards.check_interpolations(self.gm)
+        hazards.check_traced_ops(self.gm)
         writes_scalars = hazards.protect_scalar_writes(self.gm)
         try:
             compile_ = aot_autograd(

@@ -124,10 +124,12 @@ def _overlaps_in_part(first: torch.Tensor, second: torch.Tensor) -> bool:
     return not is_same and spans == [_span(first), _span(second)] and _overlap(starts, spans, [True, False])
 
 
-def check_interpolations(gm: GraphModule) -> None:
-    """Tracing replaces these by a formula, which on uint8 rounds otherwise than eager's fixed-point kernel."""
+def check_traced_ops(gm: GraphModule) -> None:
+    """Ops that tracing describes wrongly: by a formula that rounds otherwise, or with a result of another shape."""
     for node in gm.graph.nodes:
         name = getattr(node.target, "__name__", "")
+        if "unique" in name and any(type(arg) is int and arg == -1 for arg in (*node.args, node.kwargs.get("dim"))):
+            raise Uncompilable("it finds unique slices along dimension -1")
         dtype = getattr(node.meta.get("example_value"), "dtype", None)
         if dtype == torch.uint8 and re.search("interpolate|upsample", name):
             words = [name, *(arg for arg in (*node.args, *node.kwargs.values()) if isinstance(arg, str))]
