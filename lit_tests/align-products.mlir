@@ -18,8 +18,19 @@ func.func @a_kernel_reads_the_padded_result(%x: !x {fusecut.layout = "device=cud
 // CHECK-LABEL: @the_caller_gets_a_copy
 // CHECK: %[[Y:.*]] = "fusecut.view"
 // CHECK: %[[C:.*]] = torch.aten.clone %[[Y]]
-// CHECK-NEXT: return %[[C]]
-func.func @the_caller_gets_a_copy(%x: !x {fusecut.layout = "device=cuda:0"}, %w: !w {fusecut.layout = "device=cuda:0"}) -> !y {
+// CHECK: return %[[C]]
+func.func @the_caller_gets_a_copy(%x: !x {fusecut.layout = "device=cuda:0"}, %w: !w {fusecut.layout = "device=cuda:0"}) -> (!y, !y) {
+  %y = torch.aten.mm %x, %w {fusecut.layout = ["device=cuda:0"]} : !x, !w -> !y
+  %s = torch.aten.sin %y {fusecut.layout = ["device=cuda:0"]} : !y -> !y
+  return %y, %s : !y, !y
+}
+
+// CHECK-LABEL: @in_blocks_if_only_the_caller_reads_it
+// CHECK: torch.aten.empty_strided
+// CHECK-COUNT-16: torch.aten.mm {{.*}} -> !torch.vtensor<[512,50304],bf16>
+// CHECK: %[[LAST:.*]] = "fusecut.update"
+// CHECK-NEXT: return %[[LAST]]
+func.func @in_blocks_if_only_the_caller_reads_it(%x: !x {fusecut.layout = "device=cuda:0"}, %w: !w {fusecut.layout = "device=cuda:0"}) -> !y {
   %y = torch.aten.mm %x, %w {fusecut.layout = ["device=cuda:0"]} : !x, !w -> !y
   return %y : !y
 }

@@ -5,7 +5,8 @@
                                                     %y = fusecut.view %z : [8192, 50257], strides [50304, 1]
 
 Padding fuses with the kernel that makes the operand, and products that share an operand share its padded form. Kernels
-read the result through the view. If the caller or an unknown op gets the result, it is copied into eager's layout.
+read the result through the view. If the caller or an unknown op gets the result, it is copied into eager's layout:
+a block of rows at a time, if it is large and nothing else reads it.
 """
 
 from __future__ import annotations
