@@ -28,6 +28,8 @@ MISSES_BEFORE_RECAPTURE = 3
 
 # Graphs may share a pool, so one replay and its copies are queued at a time.
 _lock = threading.Lock()
+# Another thread's wait for the device, or its draw, would fail during a capture. So none starts once two have called.
+_threads: set[int] = set()
 
 
 class _Timing:
@@ -84,7 +86,8 @@ class Replayer:
     def __init__(self, functions: Functions) -> None:
         self.functions, self.device, self.pool = functions, functions.device, Pool()
         self.by_sizes: dict[tuple, _Sized] = {}
-        self.latest: _Sized | None = None
+        # The sizes of the forwards since the last backward. Its tangents are theirs, if they agree.
+        self.waiting: set[_Sized | None] = set()
         self.replayed: Capture | None = None
         self.timing: _Timing | None = None
 
@@ -99,7 +102,9 @@ class Replayer:
         sizes = describe(args, functions.varying)
         if sizes not in self.by_sizes and len(self.by_sizes) < MAX_SIZES:
             self.by_sizes[sizes] = _Sized()
-        sized = self.latest = self.by_sizes.get(sizes)
+        self.waiting.add(sized := self.by_sizes.get(sizes))
+        if len(_threads) < 2:
+            _threads.add(threading.get_ident())
         if not sized or not (sized.capture or sized.captures_left) or not self._may_replay():
             return functions.forward(args)
         # Hooks would take the saved tensors away from where the backward graph reads them.
@@ -114,14 +119,15 @@ class Replayer:
 
     def backward(self, args: list[Any]) -> list[Any]:
         run, capture = self.functions.backward, self.replayed
+        waiting, self.waiting = self.waiting, set()
         assert run is not None
         # The graph reuses the saved tensors' memory as it goes, so they cannot be retained.
         may_replay = self._may_replay() and not torch._C._autograd._get_current_graph_task_keep_graph()
         if capture and capture.backward and may_replay and self._is_on_stream(capture) and capture.serves(args):
             with _lock:
                 return capture.backward.replay(args)
-        if self.latest and self.latest.captures_left:
-            self.latest.tangents = [_dense_shape(tangent) for tangent in args[len(self.functions.saved) :]]
+        if len(waiting) == 1 and (sized := waiting.pop()) and sized.captures_left:
+            sized.tangents = [_dense_shape(tangent) for tangent in args[len(self.functions.saved) :]]
         timing, self.timing = self.timing, None
         return timing.run(run, args, None) if timing and self._may_replay() else run(args)
 
@@ -163,7 +169,7 @@ class Replayer:
         copied = {position for position in movable if Shape.of(args[position]) == _dense_shape(args[position])}
         copied_bytes = sum(args[position].nbytes for position in copied)
         left, sized.captures_left = sized.captures_left, 0
-        if not all(timing.favours_a_graph(copied_bytes) for timing in sized.timings):
+        if len(_threads) > 1 or not all(timing.favours_a_graph(copied_bytes) for timing in sized.timings):
             return None
         # A smaller call fits into the blocks of a larger one, but a larger one would add its own to the pool.
         sized.volume = sum(

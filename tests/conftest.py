@@ -4,6 +4,8 @@ from collections.abc import Iterator
 import pytest
 import torch
 
+from fusecut.runtime import cuda_graphs
+
 _AVAILABLE = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 _WANTED = os.environ.get("FUSECUT_TEST_DEVICES", "cpu,cuda").replace(",", " ").split()
 
@@ -18,6 +20,7 @@ def fresh_compiler() -> Iterator[None]:
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
+    cuda_graphs._threads.clear()
 
 
 def pytest_configure(config: pytest.Config) -> None:
