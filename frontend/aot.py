@@ -121,6 +121,7 @@ class Session:
                 arg.attrs["overwritten"] = True
         hazards.check_custom_op_views(gm, placeholders)
         hazards.check_strided_reads(self.gm, self.written)
+        hazards.check_scattered_inputs(self.gm, self.written)
         hazards.check_returned_pieces(self.gm, self.written)
         hazards.check_windows(function)
 

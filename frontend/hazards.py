@@ -21,6 +21,7 @@ from fusecut.dialects.graph import Graph
 from fusecut.dialects.layout import Layout
 from fusecut.frontend import record
 from fusecut.frontend.examples import storage_of
+from fusecut.frontend.keep_copies import may_have_gaps
 
 OVERLAP = "an input that is written overlaps another input"
 # Sets of addresses that are remembered as free of overlap. PyTorch's allocator cycles through a few.
@@ -200,6 +201,17 @@ def check_strided_reads(gm: GraphModule, written: Collection[int]) -> None:
     moved.discard(None)
     if any(storage_of(node.all_input_nodes[0].meta.get("example_value")) in moved for node in readers):
         raise Uncompilable("it uses `as_strided` on an input that it writes, or on a tensor with gaps")
+
+
+def check_scattered_inputs(gm: GraphModule, written: Collection[int]) -> None:
+    """The `*_scatter` ops copy their operand with its gaps, which a written input has lost."""
+    inputs = [node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder")]
+    changed = (example for position, example in enumerate(inputs) if position in written and storage_of(example))
+    storages = {storage_of(example) for example in changed if may_have_gaps(example)}
+    for node in gm.graph.nodes if storages else ():
+        name = getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
+        if "_scatter" in name and any(storage_of(each) in storages for each in _strided_examples(node.args[:1])):
+            raise Uncompilable(f"`{name}` copies an input with gaps that the graph writes")
 
 
 def _fills_its_storage(example: torch.Tensor) -> bool:

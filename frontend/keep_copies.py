@@ -19,7 +19,7 @@ _RESHAPES = ("reshape", "reshape_as", "flatten", "ravel")
 
 def keep_copies(gm: fx.GraphModule) -> fx.GraphModule:
     inputs = (node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder"))
-    storages = {storage_of(example) for example in inputs if storage_of(example) and _may_have_gaps(example)}
+    storages = {storage_of(example) for example in inputs if storage_of(example) and may_have_gaps(example)}
     for node in list(gm.graph.nodes) if storages else ():
         name = getattr(node.target, "__name__", node.target) if node.op in ("call_method", "call_function") else None
         if name not in (*_RESHAPES, "contiguous") or not node.args or not isinstance(operand := node.args[0], fx.Node):
@@ -37,6 +37,6 @@ def keep_copies(gm: fx.GraphModule) -> fx.GraphModule:
     return gm
 
 
-def _may_have_gaps(example: torch.Tensor) -> bool:
+def may_have_gaps(example: torch.Tensor) -> bool:
     extent = 1 + sum((size - 1) * stride for size, stride in zip(example.shape, example.stride()))
     return not statically_known_true(extent == example.numel())

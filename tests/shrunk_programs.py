@@ -27,6 +27,13 @@ case(
     "x0.view(2, 4).mT.scatter_(0, x1, 2.0); v0 = x0 + 1",
     "v0",
 )
+case(
+    "scatter_copies_the_gaps_of_a_written_input",
+    "b0 = noise(0, [6, 6], f64); x0 = b0.diagonal(); x1 = indices([0, 3])",
+    "x0.index_put_((x1,), x0.new_ones(2), True); v0 = x0.slice_scatter(x0[:2] * 2, 0, 1, 3)",
+    "v0",
+    "with gaps",
+)
 case("masked_fill_keeps_strides", SQUARE, "x0.mT.masked_fill_(x0 > 0, 2); v0 = x0 + 1", "v0")
 case("out_keeps_strides", SQUARE, "v0 = x0.clone(); torch.add(x0.mT, 1, out=v0); v1 = v0 + 1", "v0; v1")
 case("uint8_image", "x0 = noise(0, [1, 1, 4, 4], u8)", "v0 = F.interpolate(x0, 7, mode='bilinear')", "v0", "uint8")

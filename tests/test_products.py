@@ -106,7 +106,7 @@ class TestAlign:
 @pytest.mark.parametrize(("rows", "columns"), [(8, 50257), (8192, 50304)])
 def test_a_stored_weight_is_padded_only_for_many_rows(rows: int, columns: int) -> None:
     args = [torch.empty(size, 768, dtype=torch.bfloat16, device="meta") for size in (rows, 50257)]
-    assert shapes(rewritten(F.linear, args, align_products)) == [(rows, 768, columns)]
+    assert shapes(rewritten(lambda x, w: F.linear(x, w).sin(), args, align_products)) == [(rows, 768, columns)]
 
 
 def gated(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
