@@ -41,6 +41,7 @@ class Session:
         hazards.check_histories(self.gm, self.example_inputs)
         hazards.check_destinations(self.gm)
         hazards.check_traced_ops(self.gm)
+        hazards.check_scatters_with_gaps(self.gm)
         writes_scalars = hazards.protect_scalar_writes(self.gm)
         try:
             compile_ = aot_autograd(
@@ -121,7 +122,6 @@ class Session:
                 arg.attrs["overwritten"] = True
         hazards.check_custom_op_views(gm, placeholders)
         hazards.check_strided_reads(self.gm, self.written)
-        hazards.check_scattered_inputs(self.gm, self.written)
         hazards.check_returned_pieces(self.gm, self.written)
         hazards.check_windows(function)
 

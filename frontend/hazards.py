@@ -20,6 +20,7 @@ from fusecut.dialects import expr
 from fusecut.dialects.graph import Graph
 from fusecut.dialects.layout import Layout
 from fusecut.frontend import record
+from fusecut.frontend.attention_graph import is_written
 from fusecut.frontend.examples import storage_of
 from fusecut.frontend.keep_copies import may_have_gaps
 
@@ -203,15 +204,13 @@ def check_strided_reads(gm: GraphModule, written: Collection[int]) -> None:
         raise Uncompilable("it uses `as_strided` on an input that it writes, or on a tensor with gaps")
 
 
-def check_scattered_inputs(gm: GraphModule, written: Collection[int]) -> None:
-    """The `*_scatter` ops copy their operand with its gaps, which a written input has lost."""
-    inputs = [node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder")]
-    changed = (example for position, example in enumerate(inputs) if position in written and storage_of(example))
-    storages = {storage_of(example) for example in changed if may_have_gaps(example)}
-    for node in gm.graph.nodes if storages else ():
+def check_scatters_with_gaps(gm: GraphModule) -> None:
+    """The `*_scatter` ops copy their operand with its gaps. A write to either tensor loses them."""
+    for node in gm.graph.nodes:
         name = getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
-        if "_scatter" in name and any(storage_of(each) in storages for each in _strided_examples(node.args[:1])):
-            raise Uncompilable(f"`{name}` copies an input with gaps that the graph writes")
+        has_gaps = "_scatter" in name and any(map(may_have_gaps, _strided_examples(node)))
+        if has_gaps and any(map(is_written, (node, *node.all_input_nodes[:1]))):
+            raise Uncompilable(f"`{name}` copies a tensor with gaps, and the graph writes one of the two")
 
 
 def _fills_its_storage(example: torch.Tensor) -> bool:
