@@ -41,6 +41,7 @@ def import_module(
 ) -> Module:
     """`@forward` and what it calls. With `forward_outputs`, `@joint`, whose other outputs are gradients."""
     decomposer = Decomposer(examples, options)
+    known = _specialized_symbols(examples)
 
     def import_body(body: fx.GraphModule, path: int, is_gradient: bool) -> Graph:
         placeholders, outputs = body.graph.find_nodes(op="placeholder"), outputs_of(body)
@@ -54,7 +55,15 @@ def import_module(
     callees = control.Callees(examples, import_body)
     tangents = list(filter(is_tangent, gm.graph.find_nodes(op="placeholder")))
     function = _Importer(gm, decomposer, callees, None).function(outputs_of(gm), forward_outputs, tangents)
+    if _specialized_symbols(examples) != known:  # the ops before that happened still have the symbol
+        return import_module(gm, examples, options, forward_outputs)
     return Module({"forward" if forward_outputs is None else "joint": function, **callees.functions})
+
+
+def _specialized_symbols(examples: Examples) -> int:
+    """Tracing a view or a decomposition can add a guard that fixes a size."""
+    shape_env = getattr(examples.fake_mode, "shape_env", None)
+    return len(shape_env.replacements) if shape_env else 0
 
 
 @lru_cache(maxsize=1 << 12)

@@ -41,6 +41,13 @@ case(
     "v0",
     "with gaps",
 )
+case(
+    "a_size_is_fixed_during_import",
+    "b0 = noise(0, [2, 4, 4], f64); x0 = b0",
+    "v0 = x0.slice_scatter(x0[0:1].expand([1, 4, 4]), 0, 1, 3); v1 = v0.sin() + 1",
+    "v0; v1",
+    dynamic=True,
+)
 case("masked_fill_keeps_strides", SQUARE, "x0.mT.masked_fill_(x0 > 0, 2); v0 = x0 + 1", "v0")
 case("out_keeps_strides", SQUARE, "v0 = x0.clone(); torch.add(x0.mT, 1, out=v0); v1 = v0 + 1", "v0; v1")
 case("uint8_image", "x0 = noise(0, [1, 1, 4, 4], u8)", "v0 = F.interpolate(x0, 7, mode='bilinear')", "v0", "uint8")
