@@ -257,10 +257,10 @@ def _span(tensor: torch.Tensor) -> int:
 
 def _overlap(starts: Sequence[int], spans: Sequence[int], writes: Sequence[bool]) -> bool:
     end_of_any = end_of_written = 0
-    for start, span, is_written in sorted(zip(starts, spans, writes)):
+    for start, span, is_write in sorted(zip(starts, spans, writes)):
         if span:
-            if start < (end_of_any if is_written else end_of_written):
+            if start < (end_of_any if is_write else end_of_written):
                 return True
             end_of_any = max(end_of_any, start + span)
-            end_of_written = max(end_of_written, start + span) if is_written else end_of_written
+            end_of_written = max(end_of_written, start + span) if is_write else end_of_written
     return False
