@@ -12,9 +12,9 @@ from typing import Any
 import torch
 import transformers
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
 
 import fusecut
+from benchmarks.measure import cpu_peak_bytes
 from benchmarks.training import autocast
 from benchmarks.zoo import ZOO, Batch
 from fusecut.dialects.context import compiling
@@ -33,14 +33,7 @@ def allocated_peak(call: Callable[[], Any], device: str) -> int:
         before = torch.cuda.memory_allocated()
         call()
         return torch.cuda.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    live = peak = 0
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        live += event.nbytes()
-        peak = max(peak, live)
-    return peak
+    return cpu_peak_bytes(call)
 
 
 class Loss(nn.Module):

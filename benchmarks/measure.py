@@ -95,6 +95,18 @@ def profile_table(call: Call, calls: int = 3) -> str:
     return "\n".join([f"{'us':>10} {'calls':>6}  per step", f"{host * 1e6:10.1f} {'':6}  host", *rows])
 
 
+def cpu_peak_bytes(call: Call) -> int:
+    """The most tensor memory that one call holds at a time, beyond what was allocated before it."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+    live = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        live += event.nbytes()
+        peak = max(peak, live)
+    return peak
+
+
 def peak_memory(call: Call, model: torch.nn.Module) -> dict[str, float]:
     """Warm up, and return the peak in GiB, the model included. No gradients may be alive on entry."""
     release_memory()
@@ -106,11 +118,5 @@ def peak_memory(call: Call, model: torch.nn.Module) -> dict[str, float]:
             "allocated_gib": torch.cuda.max_memory_allocated() / 2**30,
             "reserved_gib": torch.cuda.max_memory_reserved() / 2**30,
         }
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        call()
-    events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
-    live = peak = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    for event in sorted(events, key=lambda event: event.start_ns()):
-        live += event.nbytes()
-        peak = max(peak, live)
-    return {"allocated_gib": peak / 2**30}
+    resident = sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    return {"allocated_gib": (resident + cpu_peak_bytes(call)) / 2**30}

@@ -35,6 +35,11 @@ class Uncompilable(Exception):
     """The graph must run in eager mode. The message says why."""
 
 
+def _called(node: fx.Node) -> str:
+    """The name of the function or method that a node calls, if any."""
+    return getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
+
+
 def check_written_input(layout: Layout) -> None:
     """A write to part of an input is put back by copying the whole of it."""
     sizes, strides = (tuple(map(expr.example, each)) for each in (layout.sizes, layout.strides))
@@ -55,7 +60,7 @@ def check_windows(function: Graph) -> None:
 def check_histories(gm: GraphModule, example_inputs: Sequence[Any]) -> None:
     """Writes after which autograd's history of some alias would differ from eager's."""
     for node in gm.graph.nodes:
-        name = getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
+        name = _called(node)
         # It would be rebuilt as a plain view of its base.
         if name in _DETACHING and any(example.grad_fn for example in _strided_examples(node)):
             raise Uncompilable("it writes a value that requires a gradient into a detached alias")
@@ -88,7 +93,7 @@ def check_returned_pieces(gm: GraphModule, written: Collection[int]) -> None:
 def check_destinations(gm: GraphModule) -> None:
     """Functionalization drops the checks that eager makes of what an in-place or `out=` op writes."""
     for node in gm.graph.nodes:
-        name = getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
+        name = _called(node)
         is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and _writes_elements(name))
         if not (is_in_place and node.args) and node.kwargs.get("out") is None:
             continue
@@ -207,7 +212,7 @@ def check_strided_reads(gm: GraphModule, written: Collection[int]) -> None:
 def check_scatters_with_gaps(gm: GraphModule) -> None:
     """The `*_scatter` ops copy their operand with its gaps. A write to either tensor loses them."""
     for node in gm.graph.nodes:
-        name = getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
+        name = _called(node)
         has_gaps = "_scatter" in name and any(map(may_have_gaps, _strided_examples(node)))
         if has_gaps and any(map(is_written, (node, *node.all_input_nodes[:1]))):
             raise Uncompilable(f"`{name}` copies a tensor with gaps, and the graph writes one of the two")
