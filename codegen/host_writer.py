@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fusecut.codegen import host_draws, host_loop, host_support
+from fusecut.codegen import host_draws, host_loop, host_pooling, host_support
 from fusecut.dialects import expr, facts, graph
 from fusecut.dialects.expr import Expr
 from fusecut.dialects.facts import Kind
@@ -28,6 +28,9 @@ _IN_PYTORCH = {
     graph.DRAW: host_draws.draw,
     graph.PACK_BITS: host_draws.pack_bits,
     graph.UNPACK_BITS: host_draws.unpack_bits,
+    graph.MAX_POOL: host_pooling.maximum,
+    graph.MAX_POOL_POSITION: host_pooling.position_of_maximum,
+    graph.MAX_POOL_GRADIENT: host_pooling.gradient,
 }
 _files = count()
 

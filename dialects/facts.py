@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from fusecut.dialects import draws, graph, indexing
+from fusecut.dialects import draws, graph, indexing, pooling
 from fusecut.dialects.graph import VIEWS, Node, Value, leaves, overload_named, overloads
 from fusecut.dialects.pointwise import FORMULAS
 from fusecut.dialects.terms import HALVES
@@ -58,6 +58,12 @@ ATTENTIONS = frozenset(
     for name in ("flash_attention", "efficient_attention", "cudnn_attention", "flash_attention_for_cpu")
     for direction in ("", "_backward")
 )
+# Gathers that read a whole window for each element.
+POOLING = {
+    graph.MAX_POOL: pooling.maximum,
+    graph.MAX_POOL_POSITION: pooling.position_of_maximum,
+    graph.MAX_POOL_GRADIENT: pooling.gradient,
+}
 # Each piece of a fused `cat` is evaluated for every element, unless the pieces are equal.
 MAX_CAT_PIECES = 8
 KERNEL_DTYPES = frozenset(
@@ -165,6 +171,7 @@ def _table() -> dict[Any, Fact]:
     table[graph.DRAW] = Fact(Kind.GATHER, draws.draw)
     table[graph.UNPACK_BITS] = Fact(Kind.GATHER, indexing.unpack_bits)
     table[graph.PACK_BITS] = Fact(Kind.GATHER)  # a way of storing: it has no elements to read
+    table |= {op: Fact(Kind.GATHER, lowering) for op, lowering in POOLING.items()}
     table |= dict.fromkeys([graph.CONSTANT, graph.COUNTER], Fact(Kind.HOST))
     return table
 

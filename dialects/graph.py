@@ -33,6 +33,9 @@ COUNTER = "fusecut.counter"
 DRAW = "fusecut.draw"
 PACK_BITS = "fusecut.pack_bits"
 UNPACK_BITS = "fusecut.unpack_bits"
+MAX_POOL = "fusecut.max_pool"
+MAX_POOL_POSITION = "fusecut.max_pool_position"
+MAX_POOL_GRADIENT = "fusecut.max_pool_gradient"
 # The ops that call functions of the module, and the attributes that name those.
 CALLEES = {INVOKE: ("callee",), COND: ("then", "otherwise"), WHILE: ("condition", "step")}
 

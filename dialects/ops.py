@@ -266,3 +266,24 @@ class UnpackBits(_Op, name="unpack_bits"):
 
     def problem(self) -> str | None:
         return self.miscounted(1, 1)
+
+
+class MaxPool(_Op, name="max_pool"):
+    """The largest element of each window of an image. The other operands are those of `aten.max_pool2d`."""
+
+    def problem(self) -> str | None:
+        return self.miscounted(6, 1)
+
+
+class MaxPoolPosition(_Op, name="max_pool_position"):
+    """Where in its window `fusecut.max_pool` finds each element."""
+
+    def problem(self) -> str | None:
+        return self.miscounted(6, 1)
+
+
+class MaxPoolGradient(_Op, name="max_pool_gradient"):
+    """An image in which each window's gradient is added at its position. It takes those two in place of the image."""
+
+    def problem(self) -> str | None:
+        return self.miscounted(7, 1)

@@ -98,6 +98,8 @@ class Decomposer:
     def _is_acceptable(self, piece: Node) -> bool:
         if facts.kind_of(piece) is Kind.RANDOM:
             return not self.options.eager_random
+        if piece.target == torch.ops.aten.cumsum.default:  # PyTorch's own kernels count a mask with a separate scan too
+            return not piece.result.layout.dtype.is_floating_point
         return piece.is_view or facts.kind_of(piece) is Kind.ALLOCATION or facts.why_not_fusable(piece) is None
 
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from fusecut.dialects import facts
+from fusecut.dialects import facts, graph
 from fusecut.dialects.graph import Graph, Node, Source, Value, leaves, overloads, remap
 from fusecut.pipelines.simplify import simplify
 
@@ -98,7 +98,7 @@ def without_tangents(backward: Graph, absent: Collection[int]) -> Graph:
 
 
 def _rules(node: Node) -> tuple[tuple[int, ...], ...]:
-    if node.is_view or min(node.attrs.get("aliases") or [-1]) >= 0:
+    if node.is_view or node.target == graph.MAX_POOL_GRADIENT or min(node.attrs.get("aliases") or [-1]) >= 0:
         return _FIRST
     if facts.has_effect(node):
         return ()

@@ -50,7 +50,7 @@ def exclude_views(function: Graph, options: Options) -> None:
 
 
 def _beats_pytorch(op: Node) -> bool:
-    if op.target in (graph.DRAW, graph.PACK_BITS, graph.UNPACK_BITS):
+    if op.target in (graph.DRAW, graph.PACK_BITS, graph.UNPACK_BITS, *facts.POOLING):
         return True
     result, kind = op.result.layout, facts.kind_of(op)
     layouts = [value.layout for value in facts.operands_read(op) if value.layout]

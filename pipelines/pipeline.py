@@ -21,7 +21,8 @@ PIPELINE = (
     "simplify",
     "select-early",
     "channels-last",
-    "slim-pooling",  # once the layouts are settled
+    "lower-pooling",  # this and the next once the layouts are settled
+    "slim-gradients",
     "merge-products",
     "align-products",  # after merging, which changes the sizes to align
     "widen-products",

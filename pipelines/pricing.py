@@ -113,7 +113,7 @@ class Prices:
 
     def _is_cheap(self, node: Node) -> bool:
         kind = self.kinds[node]
-        inlined = kind in (Kind.POINTWISE, Kind.GATHER) and node in self.fusable
+        inlined = kind in (Kind.POINTWISE, Kind.GATHER) and node in self.fusable and node.target not in facts.POOLING
         return inlined or kind in (Kind.ALLOCATION, Kind.HOST) or _is_alias(node)
 
     def _why_never(self, node: Node) -> str | None:
@@ -134,6 +134,8 @@ class Prices:
             return "the result of a region, branch or loop" if node.callees else "the result of a random library call"
         if self.kinds[node] is None:
             self.forbidden[node] = "nothing is known about its op"
+        if node.target in facts.POOLING:
+            return "the result of pooling"
         names = {Kind.LIBRARY: "a library call", Kind.REDUCTION: "a reduction", Kind.SCATTER: "a scatter"}
         return "the result of " + names.get(self.kinds[node], "an op that does not fuse")  # type: ignore[arg-type]
 

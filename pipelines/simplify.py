@@ -45,6 +45,7 @@ def simplify(function: Graph) -> None:
     for node in function.nodes:
         node.args = remap(node.args, mapping)
         _drop_unread_operands(node)
+        _skip_copy_into_window(node)
         _merge_nested_updates(node)
         if visible.isdisjoint(node.results) and exposed.isdisjoint(node.results):
             same = _same_as_operand(node)
@@ -137,6 +138,17 @@ def _drop_unread_operands(node: Node) -> None:
             else:
                 node.target = aten.full.default
                 node.args = [list(layout.sizes), fill, layout.dtype, None, torch.device(layout.device), None]
+
+
+def _skip_copy_into_window(node: Node) -> None:
+    """`x[:, 1:] = y` is traced as a copy of `y` that has the window's gaps, which is then copied into the window."""
+    if node.target != graph.UPDATE or node.overload != aten.copy_.default:
+        return
+    copy = node.args[1].node
+    if copy is None or copy.target != aten.copy.default or not isinstance(source := copy.args[1], Value):
+        return
+    if source.layout and (copy.result.layout.dtype, source.layout.device) == (node.window.dtype, node.window.device):
+        node.args[1] = source
 
 
 def _merge_nested_updates(node: Node) -> None:

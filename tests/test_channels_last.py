@@ -35,13 +35,5 @@ def test_convolutions_run_channels_last_and_results_keep_eagers_strides(device, 
     assert image_orders(check(network, arguments(device), tolerance=2e-3)) == {(0, 2, 3, 1)}
 
 
-def test_pooling_saves_neither_its_input_nor_64_bit_positions(device):
-    observed = check(
-        lambda x: F.max_pool2d(x * 2, 3, 2, 1), lambda: [noise(device, 2, 3, 16, 16, grad=True)], kernels=False
-    )
-    saved = observed.record.graphs[0].module.functions["backward"].args[:-1]
-    assert [arg.layout.dtype for arg in saved if arg.attrs.get("role") != "input"] == [torch.int16]
-
-
 def test_float32_stays_as_it_is(device):
     assert image_orders(check(network, arguments(device), tolerance=2e-3)) == {(0, 1, 2, 3)}

@@ -7,6 +7,8 @@ import torch
 import torch.nn.functional as F
 
 import fusecut
+from fusecut.dialects.graph import overload_named
+from fusecut.frontend import builder, decompositions
 from tests.support import check, noise, observing
 
 
@@ -35,6 +37,7 @@ PROGRAMS = {
     "embedding": lambda x, w: F.embedding(classes(x), x, padding_idx=1),
     "stack_and_unbind": lambda x, w: torch.stack(x.view(3, 4, 24).unbind()[::-1], 1),
     "long_tail": lambda x, w: (F.softplus(x) + F.elu(x) + F.hardswish(x).tril(), F.mse_loss(x, w.expand_as(x))),
+    "roll": lambda x, w: (x.roll((-3, 100), (0, -1)), x.T.roll(5)),
     "norm": lambda x, w: F.normalize(x) * w.repeat(12, 1).roll(1, 1),
 }
 
@@ -46,6 +49,81 @@ def test_is_fused(name, device):
 
     observed = check(PROGRAMS[name], make_args, tolerance=1e-4, fuse_single_ops=True)
     assert not observed.in_pytorch()
+
+
+# Core ATen's ops of other kinds than pointwise, reduction, view, gather and scatter.
+NOT_FUSED = """
+    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward _adaptive_avg_pool3d avg_pool2d avg_pool2d_backward avg_pool3d
+    max_pool2d_with_indices max_pool2d_with_indices_backward max_pool3d_with_indices addmm bmm mm convolution
+    convolution_backward col2im _cdist_forward _pdist_forward _embedding_bag _fft_c2r _fft_r2c _fft_c2c grid_sampler_2d
+    cumsum nonzero randperm sort topk _local_scalar_dense
+"""
+
+
+def test_core_aten_has_kernels_or_decompositions():
+    names = [name.replace("::", ".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    every = [overload_named(name if name.count(".") == 2 else f"{name}.default") for name in names]
+    # Tracing removes the ops that are composite or write in place.
+    core = [op for op in every if torch.Tag.core in op.tags and not op._can_decompose() and not op._schema.is_mutable]
+    left = [op for op in core if not (builder.is_native(op) or decompositions.rule_for(op))]
+    assert len(core) > 150
+    assert not {op.overloadpacket.__name__ for op in left if "sym_" not in str(op)} - set(NOT_FUSED.split())
+
+
+MASKS = {
+    "each_element": lambda x: x > 0,
+    "rows": lambda x: x[:, :, :1] > 0,
+    "expanded_rows": lambda x: (x[:, :, 0] > 0).unsqueeze(-1).expand_as(x),
+    "columns": lambda x: x[0, 0] > 0,
+    "everything": lambda x: x.sum() < 1000,
+    "transposed": lambda x: x.mT > 0,
+}
+
+
+@pytest.mark.parametrize("name", MASKS)
+def test_masked_scatter_leaves_only_its_count_to_pytorch(name, device):
+    def fn(x, source):
+        return x.masked_scatter(MASKS[name](x), source.T * 2)
+
+    observed = check(
+        fn, lambda: [noise(device, 3, 8, 8, grad=True), noise(device, 9, 24, grad=True)], fuse_single_ops=True
+    )
+    assert observed.in_pytorch() <= {"aten.cumsum.default"}
+
+
+def test_masked_scatter_refuses_a_short_source():
+    compiled = fusecut.compile(lambda x, source: x.masked_scatter(x > 0, source * 2) + 1)
+    with observing() as observed, pytest.raises(RuntimeError, match="out of"):
+        compiled(torch.ones(4, 8), torch.ones(31))
+    assert "aten.masked_scatter.default" not in observed.in_pytorch()
+
+
+def test_a_number_is_written_through_a_mask_in_a_kernel(device):
+    def fn(x):
+        y = x.sin()
+        y[x > 0] = 2
+        y[:, x[0, :, 0] < 0] = -1
+        return y.index_put((x[:, 0, 0] > 0,), x.new_full((), 0.5), accumulate=True)
+
+    assert not check(fn, lambda: [noise(device, 5, 6, 7, grad=True)], fuse_single_ops=True).in_pytorch()
+
+
+def test_assignment_to_a_slice_is_fused(device):
+    def fn(x):
+        y = x.sin()
+        y[:, 1:] = x[:, :-1] * 2
+        y[::2, :3] = x[0, :3].half()
+        return y
+
+    assert not check(fn, lambda: [noise(device, 6, 8, grad=True)], fuse_single_ops=True).in_pytorch()
+
+
+def test_scatter_with_a_reduce_argument_is_fused(device):
+    def fn(x):
+        index = classes(x).view(3, 4)
+        return x.scatter(0, index, x.sin(), reduce="add"), x.scatter(1, index, 1.5, reduce="multiply")
+
+    assert not check(fn, lambda: [noise(device, 12, 24)], fuse_single_ops=True).in_pytorch()
 
 
 def test_half_precision_rounds_once(device):

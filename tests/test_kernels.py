@@ -44,6 +44,14 @@ def test_large_unaligned_rows(where, shape):
     fused(lambda x, y: F.pad(x * y, (0, 3)), lambda: (noise(where, *shape), noise(where, shape[0], 1)), kernels=1)
 
 
+@pytest.mark.parametrize("order", [torch.contiguous_format, torch.channels_last])
+def test_max_pooling_after_a_norm(where, order):
+    def make_args():
+        return [noise(where, 3, 16, 9, 14).contiguous(memory_format=order).requires_grad_()]
+
+    fused(lambda x: F.max_pool2d(F.batch_norm(x, None, None, training=True).relu(), 3, 2, 1), make_args)
+
+
 def test_views_at_every_offset_of_one_compiled_function(where):
     def fn(x, y):
         y.add_(x)

@@ -10,7 +10,7 @@ import torch
 from torch import _decomp
 
 from fusecut.dialects.graph import overloads
-from fusecut.frontend.decompositions import foreach, moves, norms, random, reductions  # noqa: F401
+from fusecut.frontend.decompositions import foreach, masks, moves, norms, random, reductions  # noqa: F401
 from fusecut.frontend.decompositions.rules import RULES
 
 # Ops for which PyTorch itself launches several kernels, or makes temporaries.
@@ -18,7 +18,7 @@ WORTHWHILE_ALONE = frozenset(overloads("logsumexp.default native_dropout.default
 
 # Outside PyTorch's core set of decompositions, but bound by memory like the rest.
 _ALSO = """
-    native_group_norm linalg_vector_norm repeat tril triu roll avg_pool1d upsample_nearest1d
+    native_group_norm linalg_vector_norm repeat tril triu avg_pool1d upsample_nearest1d
     upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d reflection_pad1d reflection_pad2d replication_pad1d
     replication_pad2d aminmax glu elu
 """

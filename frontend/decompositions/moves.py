@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from fusecut.dialects.terms import HALVES
+from fusecut.frontend.decompositions import masks
 from fusecut.frontend.decompositions.rules import positions, rule, widened
 
 aten = torch.ops.aten
@@ -40,6 +41,15 @@ def select_backward(grad: Tensor, sizes: list[int], dim: int, index: int) -> Ten
 @rule("stack.default")
 def stack(tensors: list[Tensor], dim: int) -> Tensor:
     return torch.cat([tensor.unsqueeze(dim) for tensor in tensors], dim)
+
+
+@rule("roll.default")
+def roll(x: Tensor, shifts: list[int], dims: list[int]) -> Tensor:
+    rolled = x if dims else x.reshape(-1)
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        size = rolled.shape[dim]
+        rolled = rolled.index_select(dim, (torch.arange(size, device=x.device) - shift) % size)
+    return rolled.view(x.shape)
 
 
 @rule("embedding_dense_backward.default")
@@ -75,6 +85,8 @@ def index_add(x: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Any)
 
 @rule("index_put.default")
 def index_put(x: Tensor, indices: list[Tensor | None], values: Tensor, accumulate: bool) -> Any:
+    if (selected := masks.put_number(x, indices, values, accumulate)) is not NotImplemented:
+        return selected
     if not accumulate or not _is_worth_widening(x, values):
         return NotImplemented
     return aten.index_put(widened(x), indices, widened(values), True)
@@ -102,6 +114,12 @@ def scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, reduce: s
         return folded
     counts = torch.full_like(x, include_self).scatter_add(dim, index, torch.ones_like(source)).clamp_min(1)
     return folded / counts if x.is_floating_point() else folded // counts
+
+
+@rule("scatter.reduce scatter.value_reduce")
+def scatter_with_reduce(x: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str) -> Tensor:
+    source = source if isinstance(source, Tensor) else x.new_full(index.shape, source)
+    return x.scatter_reduce(dim, index, source, {"add": "sum", "multiply": "prod"}[reduce])
 
 
 def _neutral(reduce: str, dtype: torch.dtype) -> float:
