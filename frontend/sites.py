@@ -72,6 +72,8 @@ def _named(gm: fx.GraphModule) -> Iterator[None]:
     with ExitStack() as stack:
         # FX removes unused draws unless this is set, and the draws after one would get other numbers in backward.
         stack.enter_context(torch._inductor.config.patch(fallback_random=True))
+        # FX's mark of a trace is global. Without this one, which torch 2.13 sets itself, other threads' calls raise.
+        _replace(stack, torch.compiler, "_is_compiling_flag", True)
         if _has_control(gm):
             _allow_in_checkpoints()
             _Namer().edit(gm)

@@ -67,6 +67,7 @@ def require_close(what: str, ours: Tensor, eager: Tensor, exact: Tensor | None =
         exact = _comparable(exact)
         fine |= (ours == exact) | (ours.isnan() & exact.isnan())
         if is_inexact:
+            slack = slack.maximum(tolerance * exact.abs().nan_to_num(0, 0, 0))  # eager may have overflowed
             fine |= (ours - exact).abs() <= slack + 2 * (eager - exact).abs().nan_to_num(0, 0, 0).max()
     if not fine.all():
         first = tuple((~fine).nonzero()[0].tolist())

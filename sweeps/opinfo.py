@@ -99,7 +99,15 @@ def _calls(op: Any, settings: Settings) -> list[_Call]:
                 calls.append(_Call.of(f"{dtype} sample {number}, non-contiguous", sample.noncontiguous()))
             else:
                 calls.append(_Call.of(f"{dtype} sample {number}", sample))
-    return [call for call in calls if _error_of(op, call) is None]
+    return [call for call in calls if _error_of(op, call) is None and not _divides_by_zero(op, call)]
+
+
+def _divides_by_zero(op: Any, call: _Call) -> bool:
+    """On CUDA an integer division by zero raises nothing, and its result is undefined."""
+    if not any(tensor.is_cuda and not tensor.is_floating_point() for tensor in compare.tensors(call.args)):
+        return False
+    on_the_cpu = _Call(call.label, *tree_map_only(Tensor, Tensor.cpu, (call.args, call.kwargs)))
+    return "ZeroDivisionError" in str(_error_of(op, on_the_cpu, forward_only=True))
 
 
 def _error_of(function: Any, call: _Call, forward_only: bool = False) -> Exception | None:
@@ -282,6 +290,8 @@ def main() -> int:
     parser.add_argument("--errors", type=int, default=2, help="at most this many error inputs for each op")
     parser.add_argument("--seed", type=int, default=0, help="picks the samples")
     args = parser.parse_args()
+    if unknown := set(args.ops or ()) - set(database()):
+        parser.error(f"PyTorch {torch.__version__} has no OpInfo for {', '.join(sorted(unknown))}")
     first, step = map(int, args.slice.split("/"))
     names = (args.ops or list(database()))[first::step]
     if args.fused_in:

@@ -129,6 +129,12 @@ def test_convolutions_and_pools(device, tmp_path):
     check(fn, [noise(device, *shape, grad=True) for shape in ((2, 4, 8, 9), (4, 2, 3, 2), (4,))], tmp_path, device)
 
 
+def test_with_the_backend_flags_frozen(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.backends, "flags_frozen", lambda: True)
+    check(lambda x: x.sin() + 1, [noise("cpu", 8)], tmp_path, "cpu")
+    assert torch.backends.cudnn.enabled
+
+
 def test_bfloat16_attention(device, tmp_path):
     def fn(x, weight):
         heads = F.linear(x, weight).view(2, 16, 2, 16).transpose(1, 2)

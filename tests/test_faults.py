@@ -134,6 +134,22 @@ def test_ctrl_c_while_compiling(fake, device, monkeypatch):
     assert observed.launches
 
 
+def test_a_call_while_another_thread_traces(device, monkeypatch):
+    fn, x = new_function(), noise(device, 8)
+    compiled, results = fusecut.compile(fn), []
+    compiled(x)
+
+    def create_node(tracer, *args, original=torch.fx.Tracer.create_node, **kwargs):
+        if not results and torch.fx._symbolic_trace.is_fx_tracing():
+            with ThreadPoolExecutor(1) as other:
+                results.append(other.submit(compiled, x))
+        return original(tracer, *args, **kwargs)
+
+    monkeypatch.setattr(torch.fx.Tracer, "create_node", create_node)
+    fusecut.compile(lambda x: x.cos() * 3)(x)
+    torch.testing.assert_close(results[0].result(), fn(x))
+
+
 def test_calls_from_several_threads(device):
     def fn(x, index):
         return (x[index].sin() * 2).softmax(-1)

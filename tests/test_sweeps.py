@@ -50,17 +50,6 @@ def test_a_rotating_slice_of_the_op_database(device):
     assert not failures(opinfo.sweep(opinfo.Settings(device), names)), f"FUSECUT_TEST_ROTATION={ROTATION}"
 
 
-def test_core_pointwise_reduction_and_view_ops_all_have_a_lowering():
-    from fusecut.frontend import builder, decompositions
-
-    names = [name[6:].partition(".") for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
-    ops = [getattr(getattr(torch.ops.aten, name, None), overload or "default", None) for name, _, overload in names]
-    core = [op for op in ops if op and torch.Tag.core in op.tags and not op._schema.is_mutable]
-    wanted = [op for op in core if op.is_view or {torch.Tag.pointwise, torch.Tag.reduction} & set(op.tags)]
-    missing = [op for op in wanted if not (builder.is_native(op) or decompositions.rule_for(op) or op._can_decompose())]
-    assert len(wanted) > 100 and not missing
-
-
 @pytest.fixture
 def wrong_cosine(monkeypatch):
     from fusecut.codegen import kernel

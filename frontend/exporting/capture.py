@@ -98,12 +98,13 @@ def capture(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], training: b
 
 @contextmanager
 def _without_cudnn() -> Iterator[None]:
-    """`cudnn.flags` would also reset the settings for TF32."""
-    was_enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    """`cudnn.flags` would also reset the settings for TF32, and PyTorch's test helpers forbid assigning `enabled`."""
+    was_enabled = torch.backends.cudnn.enabled
+    torch._C._set_cudnn_enabled(False)
     try:
         yield
     finally:
-        torch.backends.cudnn.enabled = was_enabled
+        torch._C._set_cudnn_enabled(was_enabled)
 
 
 def _inlined(region: fx.GraphModule, identifier: str, *operands: Any) -> Any:
