@@ -87,7 +87,7 @@ def main() -> int:
     parser = harness.argument_parser(__doc__, ["gpt2", "llama"], "eager,inductor,fusecut")
     add_step_arguments(parser)
     parser.add_argument("--inductor-budgets", type=fractions, default="0.7,0.4,0.1", help="(%(default)s)")
-    parser.add_argument("--fractions", type=fractions, default="0.35,0.3,0.01", help="fusecut's (%(default)s)")
+    parser.add_argument("--fractions", type=fractions, default="0.42,0.33,0.27,0.01", help="fusecut's (%(default)s)")
     parser.add_argument("--plot", nargs=2, type=Path, metavar=("RESULTS", "IMAGE"), help="only draw earlier results")
     args = parser.parse_args()
     if args.plot:

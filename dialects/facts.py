@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cache
 from typing import Any
 
 import torch
@@ -197,7 +198,7 @@ def why_not_fusable(node: Node) -> str | None:
     if kind not in _FUSABLE:
         return "no kernel is known for it"
     result = node.result.layout
-    if torch.device(result.device).type not in ("cpu", "cuda") or node.arg("pin_memory"):
+    if not result.device.startswith(("cpu", "cuda")) or node.arg("pin_memory"):
         return "its result is not in ordinary CPU or CUDA memory"
     read = [node.args[0]] if kind is Kind.SCATTER else []
     read += indexing.pieces_of_cat(node) if node.target == aten.cat.default else operands_read(node)
@@ -238,8 +239,13 @@ def reduced_dims(node: Node) -> set[int]:
     return {dim % rank for dim in ([dims] if isinstance(dims, int) else dims) if rank}
 
 
+@cache
+def _is_seeded(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
 def draws_from_generator(node: Node) -> bool:
-    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+    if not _is_seeded(node.target):
         return False
     if node.target in ATTENTIONS:  # backward replays from the seed that forward returns
         return node.arg("dropout_p") != 0 and "backward" not in node.name
@@ -248,10 +254,14 @@ def draws_from_generator(node: Node) -> bool:
 
 def has_effect(node: Node) -> bool:
     """Whether the op must run, and in program order among its like, whatever becomes of its results."""
-    if node.attrs.get("effect") or node.target in (graph.WRITE_BACK, graph.RNG_STATE) or draws_from_generator(node):
-        return True
-    schema = getattr(node.target, "_schema", None)
-    return schema is not None and (schema.is_mutable or not schema.returns or "c10d" in node.target.namespace)
+    return bool(node.attrs.get("effect")) or _always_has_effect(node.target) or draws_from_generator(node)
+
+
+@cache
+def _always_has_effect(target: Any) -> bool:
+    if isinstance(target, str):
+        return target in (graph.WRITE_BACK, graph.RNG_STATE)
+    return target._schema.is_mutable or not target._schema.returns or "c10d" in target.namespace
 
 
 def writes_an_input(node: Node) -> bool:

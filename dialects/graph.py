@@ -118,7 +118,13 @@ class Node:
 
     @property
     def operands(self) -> list[Value]:
-        return [leaf for leaf in leaves(self.args) if isinstance(leaf, Value)]
+        found: list[Value] = []
+        for arg in self.args:
+            if type(arg) is Value:
+                found.append(arg)
+            elif type(arg) is list:
+                found += [leaf for leaf in leaves(arg) if type(leaf) is Value]
+        return found
 
     @property
     def callees(self) -> list[str]:
@@ -238,8 +244,8 @@ def frozen(arg: Any, of_value: Callable[[Value], Any]) -> Any:
     if type(arg) is Value:
         return of_value(arg)
     if type(arg) is list:
-        return tuple(frozen(item, of_value) for item in arg)
-    return repr(arg) if isinstance(arg, float | bool) else arg
+        return tuple([frozen(item, of_value) for item in arg])
+    return repr(arg) if isinstance(arg, (float, bool)) else arg
 
 
 def producers(nodes: Iterable[Node], through: Callable[[Node], bool] = lambda node: True) -> set[Node]:

@@ -110,7 +110,8 @@ class Joint:
                     waiting.remove(node)
                     found.append(node)
                     stack += self.reads[node]
-            nodes.extend(sorted(found, key=self.position.__getitem__))
+            if found:
+                nodes.extend(sorted(found, key=self.position.__getitem__))
 
         for node in self.late:
             bring(self.reads[node])

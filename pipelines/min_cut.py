@@ -16,6 +16,9 @@ again to hold as little as they can.
 
 from __future__ import annotations
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 from fusecut.dialects.graph import Graph, Module
@@ -27,6 +30,19 @@ from fusecut.pipelines.options import Options
 from fusecut.pipelines.pricing import Prices
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Planning makes enough objects for several collections of the whole heap: a quarter of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def run(module: Module, options: Options) -> None:
     has_regions = any("forward_outputs" in function.attrs for function in module.called().values())
     if options.memory_budget is None or not has_regions:

@@ -6,10 +6,7 @@ ladder does not depend on the budget, a smaller budget can only choose a plan wi
 
 from __future__ import annotations
 
-import gc
 import importlib
-from collections.abc import Iterator
-from contextlib import contextmanager
 from functools import cache
 
 from fusecut.dialects.graph import Graph, Module
@@ -23,23 +20,8 @@ from fusecut.pipelines.pricing import Prices
 
 # The bytes that a plan saves bound its peak to within the allocator's rounding.
 _SLACK = 0.998
-# How many plans in a row, from the end of the ladder, may fail to lower the smallest budget before the search stops.
-_PATIENCE = 2
 
 
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Each trial makes enough objects for several collections of the whole heap: a quarter of the planning time."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-@_collector_paused()
 def plan_within(budget: int, prices: Prices, default: Plan, callees: dict[str, Graph], options: Options) -> Plan:
     @cache
     def peak(number: int) -> int:
@@ -57,11 +39,10 @@ def plan_within(budget: int, prices: Prices, default: Plan, callees: dict[str, G
                 return rung.plan
             unsaved = peak(number) - rung.saved
 
+    # The last plans may overshoot: the longest segments hold more while they are recomputed.
     best = len(rungs) - 1
-    for number in reversed(range(best)):
-        if rungs[number].estimate >= peak(best) or best - number > _PATIENCE:
-            break
-        best = number if peak(number) <= peak(best) else best
+    while best and rungs[best - 1].estimate < peak(best) and peak(best - 1) <= peak(best):
+        best -= 1
     if peak(best) > budget:
         raise BudgetError(budget, peak(best))
     return rungs[best].plan

@@ -127,11 +127,13 @@ def _drop_unread_operands(node: Node) -> None:
         layout = node.result.layout
         node.target = aten.empty_strided.default
         node.args = [list(layout.sizes), list(layout.strides), layout.dtype, None, torch.device(layout.device), None]
-    elif kind in (Kind.POINTWISE, Kind.GATHER) and facts.why_not_fusable(node) is None:
+    elif kind in (Kind.POINTWISE, Kind.GATHER):
         read, layout = facts.operands_read(node), node.result.layout
+        if len(read) == len(node.operands) or facts.why_not_fusable(node) is not None:
+            return
         if node.target == aten.cat.default:
             node.args[0] = read
-        elif len(read) < len(node.operands):
+        else:
             fill = node.arg("fill_value", node.arg("value"))
             if fill is None or (isinstance(fill, Value) and fill.layout):
                 node.target, node.args = aten._to_copy.default, [read[0], layout.dtype, None, None, None, False, None]
