@@ -194,6 +194,15 @@ class Graph:
     def returned(self) -> list[Value]:
         return [output for output in self.outputs if isinstance(output, Value)]
 
+    def saved_positions(self) -> list[int]:
+        """For `@forward`: where backward's first arguments are among the results after the caller's.
+
+        Forward gives the saved tensors and then the saved scalars, and backward takes the scalars first.
+        """
+        tensors = self.attrs.get("saved_tensors", 0)
+        count = len(self.outputs) - self.attrs.get("forward_outputs", len(self.outputs))
+        return [*range(tensors, count), *range(tensors)]
+
     def replace(self, mapping: Mapping[Value, Any]) -> None:
         for node in self.nodes:
             node.args = remap(node.args, mapping)

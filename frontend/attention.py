@@ -19,9 +19,9 @@ from torch import Tensor, fx
 from torch._guards import CompileContext, TracingContext, compile_context, tracing
 
 from fusecut.frontend.attention_calls import Rewriter
-from fusecut.frontend.attention_graph import copy_of, hint, remove_simple_mutations, same
 from fusecut.frontend.attention_masks import Dependence, Pattern, Reader, dependence, recipe, size_symbols
 from fusecut.frontend.attention_sites import Site, find_sites, has_candidates
+from fusecut.frontend.dynamo_graph import copy_of, hint, remove_simple_mutations, same
 
 Compiled = Callable[..., Any]
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Compiled]

@@ -12,7 +12,9 @@ from torch import Tensor, fx
 from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
-from fusecut.frontend.attention_graph import (
+from fusecut.frontend.attention_masks import Pattern
+from fusecut.frontend.attention_sites import Site
+from fusecut.frontend.dynamo_graph import (
     argument,
     call_on_examples,
     emit,
@@ -27,8 +29,6 @@ from fusecut.frontend.attention_graph import (
     same,
     same_strides,
 )
-from fusecut.frontend.attention_masks import Pattern
-from fusecut.frontend.attention_sites import Site
 
 _RESHAPES = ("transpose", "permute", "reshape", "flatten", "squeeze", "contiguous")
 _ALL = slice(None)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fusecut.frontend.attention_graph import (
+from fusecut.frontend.dynamo_graph import (
     CHEAP,
     ELEMENTWISE,
     call,

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusecut.frontend.attention_graph import argument, example, hint, is_plain, is_written, op_name, regions, same
 from fusecut.frontend.attention_masks import Mask, drops, recipe
+from fusecut.frontend.dynamo_graph import argument, example, hint, is_plain, is_written, op_name, regions, same
 
 _PRODUCTS = ("matmul", "bmm")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")

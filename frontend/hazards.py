@@ -20,7 +20,7 @@ from fusecut.dialects import expr
 from fusecut.dialects.graph import Graph
 from fusecut.dialects.layout import Layout
 from fusecut.frontend import record
-from fusecut.frontend.attention_graph import is_written
+from fusecut.frontend.dynamo_graph import called, is_written
 from fusecut.frontend.examples import storage_of
 from fusecut.frontend.keep_copies import may_have_gaps
 
@@ -33,11 +33,6 @@ _DETACHING = ("detach", "_get_data_attr")
 
 class Uncompilable(Exception):
     """The graph must run in eager mode. The message says why."""
-
-
-def _called(node: fx.Node) -> str:
-    """The name of the function or method that a node calls, if any."""
-    return getattr(node.target, "__name__", str(node.target)) if node.op.startswith("call") else ""
 
 
 def check_written_input(layout: Layout) -> None:
@@ -60,7 +55,7 @@ def check_windows(function: Graph) -> None:
 def check_histories(gm: GraphModule, example_inputs: Sequence[Any]) -> None:
     """Writes after which autograd's history of some alias would differ from eager's."""
     for node in gm.graph.nodes:
-        name = _called(node)
+        name = called(node)
         # It would be rebuilt as a plain view of its base.
         if name in _DETACHING and any(example.grad_fn for example in _strided_examples(node)):
             raise Uncompilable("it writes a value that requires a gradient into a detached alias")
@@ -93,7 +88,7 @@ def check_returned_pieces(gm: GraphModule, written: Collection[int]) -> None:
 def check_destinations(gm: GraphModule) -> None:
     """Functionalization drops the checks that eager makes of what an in-place or `out=` op writes."""
     for node in gm.graph.nodes:
-        name = _called(node)
+        name = called(node)
         is_in_place = name in _IN_PLACE_OPERATORS or (name.endswith("_") and _writes_elements(name))
         if not (is_in_place and node.args) and node.kwargs.get("out") is None:
             continue
@@ -134,7 +129,7 @@ def _overlaps_in_part(first: torch.Tensor, second: torch.Tensor) -> bool:
 def check_traced_ops(gm: GraphModule) -> None:
     """Ops that tracing describes wrongly: by a formula that rounds otherwise, or with a result of another shape."""
     for node in gm.graph.nodes:
-        name = getattr(node.target, "__name__", "")
+        name = called(node)
         if "unique" in name and any(type(arg) is int and arg == -1 for arg in (*node.args, node.kwargs.get("dim"))):
             raise Uncompilable("it finds unique slices along dimension -1")
         dtype = getattr(node.meta.get("example_value"), "dtype", None)
@@ -212,7 +207,7 @@ def check_strided_reads(gm: GraphModule, written: Collection[int]) -> None:
 def check_scatters_with_gaps(gm: GraphModule) -> None:
     """The `*_scatter` ops copy their operand with its gaps. A write to either tensor loses them."""
     for node in gm.graph.nodes:
-        name = _called(node)
+        name = called(node)
         has_gaps = "_scatter" in name and any(map(may_have_gaps, _strided_examples(node)))
         if has_gaps and any(map(is_written, (node, *node.all_input_nodes[:1]))):
             raise Uncompilable(f"`{name}` copies a tensor with gaps, and the graph writes one of the two")

@@ -12,6 +12,7 @@ import torch
 from torch import fx
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fusecut.frontend.dynamo_graph import called
 from fusecut.frontend.examples import storage_of
 
 _RESHAPES = ("reshape", "reshape_as", "flatten", "ravel")
@@ -21,7 +22,7 @@ def keep_copies(gm: fx.GraphModule) -> fx.GraphModule:
     inputs = (node.meta.get("example_value") for node in gm.graph.find_nodes(op="placeholder"))
     storages = {storage_of(example) for example in inputs if storage_of(example) and may_have_gaps(example)}
     for node in list(gm.graph.nodes) if storages else ():
-        name = getattr(node.target, "__name__", node.target) if node.op in ("call_method", "call_function") else None
+        name = called(node)
         if name not in (*_RESHAPES, "contiguous") or not node.args or not isinstance(operand := node.args[0], fx.Node):
             continue
         source = storage_of(operand.meta.get("example_value"))

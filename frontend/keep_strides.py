@@ -16,6 +16,7 @@ from torch import fx
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from fusecut.frontend.dynamo_graph import called
 from fusecut.frontend.examples import storage_of
 
 _KEEPING = ("copy_", "fill_", "zero_", "index_put_", "detach_", "requires_grad_", "set_", "resize_", "resize_as_")
@@ -46,7 +47,7 @@ def keep_strides(gm: fx.GraphModule) -> fx.GraphModule:
 
 def _unpools_channels_last(node: fx.Node) -> bool:
     """On the CPU its result is channels-last if its input is, but it is always traced as contiguous."""
-    if getattr(node.target, "__name__", "") != "max_unpool2d" or not node.args:
+    if called(node) != "max_unpool2d" or not node.args:
         return False
     example = node.args[0].meta["example_value"]
     return example.is_cpu and suggest_memory_format(example) == torch.channels_last
@@ -57,7 +58,7 @@ def _loses_strides(node: fx.Node) -> bool:
         return any(_is_permuted(operand.meta.get("example_value")) for operand in node.all_input_nodes)
     if not node.args or not isinstance(node.args[0], fx.Node):
         return False
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "").partition(".")[0]
+    name = called(node).partition(".")[0]
     return _returns_contiguous(name) and _is_permuted(node.args[0].meta.get("example_value"))
 
 

@@ -24,18 +24,11 @@ def replayed(
     split = ends.split(forward.graph, backward.graph if backward else None)
     if split is None:
         replayer = _replayer(
-            forward.graph, runs, forward.graph.attrs.get("forward_outputs"), _saved(forward.graph), device
+            forward.graph, runs, forward.graph.attrs.get("forward_outputs"), forward.graph.saved_positions(), device
         )
         return replayer.forward, replayer.backward
     stitched = _Stitched(forward, backward, split, runs[1], objects, device)
     return stitched.forward, stitched.backward
-
-
-def _saved(forward: Graph) -> list[int]:
-    """Forward gives the saved tensors and then the saved scalars, and backward takes the scalars first."""
-    tensors = forward.attrs.get("saved_tensors", 0)
-    count = len(forward.outputs) - forward.attrs.get("forward_outputs", len(forward.outputs))
-    return [*range(tensors, count), *range(tensors)]
 
 
 def _replayer(forward: Graph, runs: Any, outputs: int | None, saved: Sequence[int], device: int) -> Replayer:

@@ -25,7 +25,7 @@ def outputs_of(gm: fx.GraphModule) -> list[Any]:
 
 def halves(joint: fx.GraphModule, executable: Executable, examples: Examples) -> tuple[fx.GraphModule, fx.GraphModule]:
     forward = executable.compiled.module.functions["forward"]
-    count, tensors = forward.attrs["forward_outputs"], forward.attrs["saved_tensors"]
+    count = forward.attrs["forward_outputs"]
     placeholders = joint.graph.find_nodes(op="placeholder")
     primals = [(node.name, node.meta) for node in placeholders if not is_tangent(node)]
     tangents = [(node.name, node.meta) for node in placeholders if is_tangent(node)]
@@ -34,11 +34,10 @@ def halves(joint: fx.GraphModule, executable: Executable, examples: Examples) ->
         for number, output in enumerate(outputs_of(joint))
     ]
     saved = [(f"saved_{number}", {"val": examples.like(value)}) for number, value in enumerate(forward.outputs[count:])]
+    taken = [saved[position] for position in forward.saved_positions()]
     return (
         _one_call(lambda args: executable.forward(args), primals, [*results[:count], *saved]),
-        _one_call(
-            lambda args: executable.backward(args), [*saved[tensors:], *saved[:tensors], *tangents], results[count:]
-        ),
+        _one_call(lambda args: executable.backward(args), taken + tangents, results[count:]),
     )
 
 

@@ -141,9 +141,9 @@ def split(forward: Graph, backward: Graph | None) -> Ends | None:
 
     if not _is_given_its_sizes(backward):
         return None
-    tensors = forward.attrs["saved_tensors"]
-    in_backwards_order = [*forward.outputs[count + tensors :], *forward.outputs[count : count + tensors]]
-    receiver = dict(zip(in_backwards_order, backward.args))
+    receiver = {
+        forward.outputs[count + position]: arg for position, arg in zip(forward.saved_positions(), backward.args)
+    }
     early = [receiver[value] for value in saved]
     work = _work(backward)
 

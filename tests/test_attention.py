@@ -15,7 +15,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.zoo import ZOO
 from fusecut.frontend import attention_masks
 from fusecut.frontend.attention import compile_with_attention
-from fusecut.frontend.attention_graph import example, op_name
+from fusecut.frontend.dynamo_graph import example, op_name
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 sdpa = F.scaled_dot_product_attention

@@ -34,14 +34,17 @@ _OUT_OF_PLACE |= {operator.iand: operator.and_, operator.ior: operator.or_}
 _MODE_SWITCHES = ("grad_enabled", "autocast", "inference_mode")
 
 
+def called(node: fx.Node) -> str:
+    """The name of whatever function or method a node calls, if any."""
+    return getattr(node.target, "__name__", str(node.target)) if node.op in ("call_method", "call_function") else ""
+
+
 def op_name(node: Any) -> str:
-    """The name of a tensor method or of one of PyTorch's or Python's functions. Empty for anything else."""
+    """`called` for a tensor method, or one of PyTorch's or Python's functions without `out=`. Otherwise empty."""
     if not isinstance(node, fx.Node) or node.kwargs.get("out") is not None:
         return ""
-    if node.op == "call_method":
-        return str(node.target)
-    known = node.op == "call_function" and getattr(node.target, "__module__", None) in _TORCH_MODULES
-    return getattr(node.target, "__name__", "") if known else ""
+    is_known = node.op == "call_method" or getattr(node.target, "__module__", None) in _TORCH_MODULES
+    return called(node) if is_known else ""
 
 
 def example(arg: Any) -> Any:
