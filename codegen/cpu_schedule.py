@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -35,6 +36,8 @@ MAX_SHARES = 256
 # With this many blocks, a task streams through a whole one, a few rows at a time, as prefetchers expect.
 MIN_STREAMED_SHARES = 8
 STREAMED_ROWS = 4
+# A sum cascades as eager's does: runs of this many steps are summed on their own.
+RUNS = (16, 256, 4096)
 
 
 class CpuTarget(Target):
@@ -107,6 +110,7 @@ def _walk(
     span: tuple[Size, Size],
     state: list[Val],
     line: Callable[[dict[str, Size], str, Size, Size, list[Val]], list[Val]],
+    loop: Callable[..., list[Val]],
 ) -> list[Val]:
     """Visits a range of a box's units. `line` gets the outer units, the innermost axis and the range along it."""
     b = indices.builder
@@ -128,7 +132,7 @@ def _walk(
 
     length = expr.maximum(count, 1)  # what is left over of a run-time size may be nothing
     bounds = expr.floordiv(start, length, indices.ranges), expr.ceildiv(stop, length, indices.ranges), 1
-    return indices.loop(bounds, state, each_line, lines)
+    return loop(bounds, state, each_line, lines)
 
 
 def _span(indices: Indices, number: Size, length: Size, total: Size) -> tuple[Size, Size]:
@@ -145,7 +149,7 @@ def _visit_units(indices: Indices, box: Box, visit: Callable[[Box, Point], None]
 
         return indices.loop((first, last, 1), [], step, box.counts.get(axis, 1))
 
-    _walk(indices, box, span, [], line)
+    _walk(indices, box, span, [], line, indices.loop)
 
 
 def _tasks(target: Target, body: Body, work: list[tuple[Box, int, Callable[[Box, Point], None]]]) -> Iterator[Piece]:
@@ -197,23 +201,23 @@ def _reduction(body: Body, target: Target) -> Iterator[Piece]:
     shares = body.kept.get(SHARE, 1)
 
     def walk(kept: Box, point: Point, each: Pass, state: list[Val], visit: Visit) -> list[Val]:
+        def loop(bounds: tuple[Size, Size, int], state: list[Val], step: Any, count: Size) -> list[Val]:
+            return row.loop(each, bounds, count, [run for run in RUNS if not expr.at_most(count, run)], state, step)
+
         def line(box: Box, outer: dict[str, Size], axis: str, first: Size, last: Size, state: list[Val]) -> list[Val]:
             def step(unit: Size, state: list[Val]) -> list[Val]:
                 return visit(
                     [Step({**point, **box.point(indices, outer | {axis: unit})}, box.lanes * kept.lanes)], state
                 )
 
-            count = box.counts[axis]
-            loop = partial(
-                row.loop, each, (first, last, 1), count, count if isinstance(count, int) else 1 << 30, body=step
-            )
-            return row.afresh(each, state, lambda fresh: loop(state=fresh)) if outer else loop(state=state)
+            run = partial(loop, (first, last, 1), step=step, count=box.counts[axis])
+            return row.afresh(each, state, run) if outer else run(state)
 
         for box in along:
             span: tuple[Size, Size] = 0, box.units
             if shares != 1:
                 span = _span(indices, point[SHARE], expr.ceildiv(box.units, shares), box.units)
-            state = _walk(indices, box, span, state, partial(line, box))
+            state = _walk(indices, box, span, state, partial(line, box), loop)
         return state
 
     def join(reductions: Sequence[Term], values: list[Val]) -> list[Val]:

@@ -24,6 +24,8 @@ from fusecut.dialects.terms import Term
 # A transposing thread repeats the body for each row of its tile. This bounds the terms that it evaluates.
 MAX_TILE_TERMS = 640
 MIN_CHUNKS_IN_A_LINE = 4
+# A float32 sum takes at most this many steps in a row before it joins an outer sum.
+MAX_RUN = 512
 
 
 def schedule(bodies: Sequence[Body], assumptions: Assumptions) -> list[Stage]:
@@ -218,8 +220,8 @@ class _Reduction:
                 if start != stop:
                     end = indices.named(self.builder.select(valid, indices.value(stop), 0), stop + 1) if valid else stop
                     trips = self.assumptions.most(stop - start, 1 << 30, floor=1 << 16) // (stride * count)
-                    bounds = start + first, end, stride * count
-                    state = self.row.loop(each, bounds, stop, trips, state, partial(trip, box, count))
+                    bounds, runs = (start + first, end, stride * count), [MAX_RUN] * (trips > MAX_RUN)
+                    state = self.row.loop(each, bounds, stop, runs, state, partial(trip, box, count))
         return state
 
     def emit_crossing(self, workgroup: Size) -> None:

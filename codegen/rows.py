@@ -17,8 +17,6 @@ from fusecut.dialects.expr import Size
 from fusecut.dialects.terms import Term
 
 Visit: TypeAlias = Callable[[Sequence[Step], list[Val]], list[Val]]
-# A float32 sum takes at most this many terms in a row before it joins an outer sum, which bounds its error.
-MAX_RUN = 512
 
 
 @dataclass
@@ -125,22 +123,22 @@ class Row:
         each: Pass,
         bounds: tuple[Size, Size, int],
         limit: Size,
-        most_trips: int,
+        runs: Sequence[int],
         state: list[Val],
         body: Callable[[Size, list[Val]], list[Val]],
     ) -> list[Val]:
-        """A loop over part of a row, in runs of `MAX_RUN` trips if it may be longer."""
+        """A loop over part of a row. Float32 sums start afresh after each of `runs` trips, which bounds their error."""
         indices = self.emitter.indices
-        if most_trips <= MAX_RUN or not any(map(self._restarts, each.reductions)):
+        if not runs or not any(map(self._restarts, each.reductions)):
             return indices.loop(bounds, state, body, limit)
-        start, stop, step = bounds
+        (start, stop, step), (*shorter, length) = bounds, runs
 
         def run(first: Size, outer: list[Val]) -> list[Val]:
-            end = self.builder.arith("minsi", indices.value(first + MAX_RUN * step), indices.value(stop))
+            end = self.builder.arith("minsi", indices.value(first + length * step), indices.value(stop))
             inner = (first, indices.named(end, limit + 1), step)
-            return self.afresh(each, outer, lambda fresh: indices.loop(inner, fresh, body, limit))
+            return self.afresh(each, outer, lambda fresh: self.loop(each, inner, limit, shorter, fresh, body))
 
-        return indices.loop((start, stop, MAX_RUN * step), state, run, limit)
+        return indices.loop((start, stop, length * step), state, run, limit)
 
     def afresh(self, each: Pass, outer: list[Val], part: Callable[[list[Val]], list[Val]]) -> list[Val]:
         """Sums `part` of a row from zero, and then adds it to `outer`."""

@@ -10,13 +10,14 @@ from __future__ import annotations
 
 from functools import cache
 from itertools import pairwise
+from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from fusecut.frontend.dynamo_graph import called
+from fusecut.frontend.dynamo_graph import argument, called, example, is_plain
 from fusecut.frontend.examples import storage_of
 
 _KEEPING = ("copy_", "fill_", "zero_", "index_put_", "detach_", "requires_grad_", "set_", "resize_", "resize_as_")
@@ -34,32 +35,47 @@ def keep_strides(gm: fx.GraphModule) -> fx.GraphModule:
             written = gm.graph.create_node(node.op, node.target, args, kwargs)
         clone.meta, written.meta = dict(node.meta), dict(node.meta)
         node.op, node.target, node.args, node.kwargs = "call_method", "copy_", (tensor, written), {}
-    unpooled = list(filter(_unpools_channels_last, gm.graph.nodes))
+    unpooled = [
+        node for node in gm.graph.nodes if called(node) == "max_unpool2d" and _is_channels_last_on_the_cpu(node)
+    ]
     for node in unpooled:
         with gm.graph.inserting_before(node):
             traced = gm.graph.node_copy(node)
         node.op, node.target, node.args = "call_method", "contiguous", (traced,)
         node.kwargs = {"memory_format": torch.channels_last}
-    if nodes or unpooled:
+    rolls = [node for node in gm.graph.nodes if called(node) == "roll" and _is_channels_last_on_the_cpu(node)]
+    for node in rolls:
+        node.op, node.target = "call_function", _roll_by_cat
+    if nodes or unpooled or rolls:
         gm.recompile()
     return gm
 
 
-def _unpools_channels_last(node: fx.Node) -> bool:
-    """On the CPU its result is channels-last if its input is, but it is always traced as contiguous."""
-    if called(node) != "max_unpool2d" or not node.args:
-        return False
-    example = node.args[0].meta["example_value"]
-    return example.is_cpu and suggest_memory_format(example) == torch.channels_last
+def _is_channels_last_on_the_cpu(node: fx.Node) -> bool:
+    """Unpooling and `roll` then keep that order, but are traced as contiguous."""
+    first = example(argument(node, 0, "input"))
+    return is_plain(first) and first.is_cpu and suggest_memory_format(first) != torch.contiguous_format
+
+
+def _roll_by_cat(input: Tensor, shifts: Any, dims: Any = ()) -> Tensor:
+    """As eager does it on the CPU, so that `cat` decides the strides."""
+    shifts, dims = ([each] if isinstance(each, int | torch.SymInt) else each for each in (shifts, dims))
+    if not dims or input.numel() == 0:
+        return input.roll(shifts, dims)
+    for shift, dim in zip(shifts, dims, strict=True):
+        size = input.shape[dim]
+        start = (size - shift) % size
+        input = torch.cat([input.narrow(dim, start, size - start), input.narrow(dim, 0, start)], dim)
+    return input
 
 
 def _loses_strides(node: fx.Node) -> bool:
     if isinstance(node.kwargs.get("out"), fx.Node):
-        return any(_is_permuted(operand.meta.get("example_value")) for operand in node.all_input_nodes)
+        return any(_is_permuted(example(operand)) for operand in node.all_input_nodes)
     if not node.args or not isinstance(node.args[0], fx.Node):
         return False
     name = called(node).partition(".")[0]
-    return _returns_contiguous(name) and _is_permuted(node.args[0].meta.get("example_value"))
+    return _returns_contiguous(name) and _is_permuted(example(node.args[0]))
 
 
 @cache
@@ -75,8 +91,8 @@ def _returns_contiguous(name: str) -> bool:
     return all(_KEEPING_TAGS.isdisjoint(overload.tags) for overload in overloads)
 
 
-def _is_permuted(example: torch.Tensor) -> bool:
-    if storage_of(example) is None:
+def _is_permuted(tensor: Tensor) -> bool:
+    if storage_of(tensor) is None:
         return False
-    strides = [step for size, step in zip(example.shape, example.stride()) if not statically_known_true(size == 1)]
+    strides = [step for size, step in zip(tensor.shape, tensor.stride()) if not statically_known_true(size == 1)]
     return any(statically_known_true(outer < inner) for outer, inner in pairwise(strides))

@@ -109,3 +109,10 @@ case(
     "v0",
     "AOTAutograd",
 )
+case(
+    "roll_keeps_channels_last",
+    "x0 = noise(0, [13, 2, 4, 16], f32).permute([0, 3, 1, 2]); x1 = noise(1, [2, 2, 3, 2, 4], f32).movedim(-1, 1)",
+    "v0 = x0.roll(2, 0); v1 = torch.roll(x0, (0, -1), dims=(1, 2)) + 1; v2 = x0.roll(3) + 1; v3 = x1.roll(1, 3) + 1",
+    "v0; v1; v2; v3",
+)
+case("sum_that_cancels", "x0 = noise(0, [130, 130], f32)", "v0 = x0 - x0.mean(0, True); v1 = v0.sum()", "v1")

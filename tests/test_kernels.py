@@ -52,6 +52,15 @@ def test_max_pooling_after_a_norm(where, order):
     fused(lambda x: F.max_pool2d(F.batch_norm(x, None, None, training=True).relu(), 3, 2, 1), make_args)
 
 
+@pytest.mark.parametrize("length", [1000, 16_900, 300_000])
+def test_the_error_of_a_sum_does_not_grow_with_its_length(device, length):
+    x = torch.full((8, length), 0.1, device=device)
+    with observing() as observed:
+        actual = fusecut.compile(lambda x: (x * 2).sum(1))(x)
+    assert observed.launches
+    torch.testing.assert_close(actual.double(), x.double().sum(1) * 2, rtol=1e-6, atol=0)
+
+
 def test_views_at_every_offset_of_one_compiled_function(where):
     def fn(x, y):
         y.add_(x)
