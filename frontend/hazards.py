@@ -99,7 +99,9 @@ def check_destinations(gm: GraphModule) -> None:
                 raise Uncompilable(f"`{name}` writes a broadcast tensor")
             if any(_overlaps_in_part(tensor, other) for other in read):
                 raise Uncompilable(f"`{name}` writes memory that it also reads at other indices")
-            if not is_in_place and tensor.dtype not in (torch.bool, torch.int64, *(other.dtype for other in read)):
+            # Tracing checks no dtype for `multinomial`, whose result has none of its operand's.
+            usual = [torch.int64] + [torch.bool, *(other.dtype for other in read)] * (name != "multinomial")
+            if not is_in_place and tensor.dtype not in usual:
                 raise Uncompilable(f"`{name}` converts its result to the dtype of `out`")
 
 

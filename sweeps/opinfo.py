@@ -35,6 +35,7 @@ class Settings:
     samples: int = 1
     errors: int = 2
     seed: int = 0
+    dynamic: bool = False
 
 
 @cache
@@ -152,9 +153,9 @@ def _compare(op: Any, ours: tuple, eager: tuple, exact: tuple | None) -> None:
                 compare.require_close(f"{kind} {number}", mine, theirs, best, tolerance)
 
 
-def _compiler(**options: Any) -> Callable[..., Any]:
+def _compiler(settings: Settings, **options: Any) -> Callable[..., Any]:
     torch.compiler.reset()
-    return fusecut.compile(dynamic=False, fuse_single_ops=True, eager_random=True, **options)
+    return fusecut.compile(dynamic=settings.dynamic, fuse_single_ops=True, eager_random=True, **options)
 
 
 def _is_dynamos(error: Exception) -> bool:
@@ -163,27 +164,27 @@ def _is_dynamos(error: Exception) -> bool:
     return is_from_tracing and not isinstance(error, exc.BackendCompilerFailed)
 
 
-def _is_captured_whole(op: Any, calls: Sequence[_Call]) -> bool:
+def _is_captured_whole(op: Any, calls: Sequence[_Call], settings: Settings) -> bool:
     """Whether Dynamo's graph runs at all. It asserts a wrong bound on some sizes that depend on values."""
     torch.compiler.reset()
     try:
-        _run(op, calls, torch.compile(backend="eager", dynamic=False, fullgraph=True))
+        _run(op, calls, torch.compile(backend="eager", dynamic=settings.dynamic, fullgraph=True))
     except RuntimeError:
         return False
     return True
 
 
-def _check(op: Any, calls: Sequence[_Call], untraced: list[str]) -> list[str]:
+def _check(op: Any, calls: Sequence[_Call], settings: Settings, untraced: list[str]) -> list[str]:
     """What differs from eager."""
     try:
-        ours = _run(op, calls, _compiler(fullgraph=True))
+        ours = _run(op, calls, _compiler(settings, fullgraph=True))
     except Exception as error:
         if len(calls) > 1:
-            return [failure for call in calls for failure in _check(op, [call], untraced)]
+            return [failure for call in calls for failure in _check(op, [call], settings, untraced)]
         try:
-            if not _is_dynamos(error) and _is_captured_whole(op, calls):
+            if not _is_dynamos(error) and _is_captured_whole(op, calls, settings):
                 raise
-            ours = _run(op, calls, _compiler())
+            ours = _run(op, calls, _compiler(settings))
         except Exception as again:
             return [f"{calls[0].label}: {type(again).__name__}: {str(again)[:300]}"]
         untraced.append(str(error).partition("\n")[0][:100])
@@ -218,7 +219,7 @@ def _check_errors(op: Any, settings: Settings) -> tuple[int, list[str]]:
         if (expected := _error_of(op, call, forward_only=True)) is None:
             continue
         try:
-            _run(op, [call], _compiler(), backward=False)
+            _run(op, [call], _compiler(settings), backward=False)
         except Exception as error:
             if not isinstance(error, type(expected)) and not _is_dynamos(error):
                 failures.append(f"{call.label}: raises {error!r:.200}, but eager {expected!r:.100}")
@@ -253,7 +254,7 @@ def check_op(name: str, settings: Settings) -> Result:
     calls = _calls(op, settings)
     untraced: list[str] = []
     with record.recording() as recorded:
-        failures = _check(op, calls, untraced) if calls else []
+        failures = _check(op, calls, settings, untraced) if calls else []
     errors, wrong = _check_errors(op, settings)
     left, has_kernels = _left_to_pytorch(recorded)
     result = {"case": name, "samples": len(calls), "errors": errors}
@@ -289,6 +290,7 @@ def main() -> int:
     parser.add_argument("--samples", type=int, default=1, help="at most this many for each op and dtype")
     parser.add_argument("--errors", type=int, default=2, help="at most this many error inputs for each op")
     parser.add_argument("--seed", type=int, default=0, help="picks the samples")
+    parser.add_argument("--dynamic", action="store_true", help="compile for symbolic sizes")
     args = parser.parse_args()
     if unknown := set(args.ops or ()) - set(database()):
         parser.error(f"PyTorch {torch.__version__} has no OpInfo for {', '.join(sorted(unknown))}")
@@ -297,7 +299,7 @@ def main() -> int:
     if args.fused_in:
         earlier = runner.read(args.fused_in)
         names = [name for name in names if earlier.get(name, {}).get("status") in (FUSED, PARTLY)]
-    settings = Settings(args.device, args.samples, args.errors, args.seed)
+    settings = Settings(args.device, args.samples, args.errors, args.seed, args.dynamic)
     results = runner.run(partial(sweep, settings), names, 1, args)
     print(f"{len(results)} of {len(names)} ops ran on {args.device} with PyTorch {torch.__version__}.\n")
     print(table(results))
