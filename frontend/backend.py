@@ -11,6 +11,7 @@ from torch.fx import GraphModule
 from fusecut.frontend import hazards, record
 from fusecut.frontend.aot import Session
 from fusecut.frontend.attention import compile_with_attention
+from fusecut.frontend.dynamo_graph import forget_earlier_writes
 from fusecut.frontend.idle_dropout import without_idle_dropout
 from fusecut.frontend.keep_copies import keep_copies
 from fusecut.frontend.keep_strides import keep_strides
@@ -29,6 +30,7 @@ def backend(
         raise ValueError(f"fusecut has no mode {mode!r}: pass its settings as `options`")
     chosen = Options.of(**(options or {}))
     _check_size(gm)
+    forget_earlier_writes(gm.graph, example_inputs)
     rest = partial(compile_graph, options=chosen)
     return compile_with_attention(chunk_losses(gm), example_inputs, rest, eager_random=chosen.eager_random)
 

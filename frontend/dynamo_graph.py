@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -83,6 +83,15 @@ def is_written(node: fx.Node) -> bool:
     """Whether any op of the graph writes to the node's storage, so that its value depends on when it is read."""
     value = example(node)
     return isinstance(value, Tensor) and (value.is_inference() or value._version > 0)
+
+
+def forget_earlier_writes(graph: fx.Graph, inputs: Sequence[Any]) -> None:
+    """Faking a tensor that starts inside its storage, as part of a flat buffer does, counts as a write. Undoes that."""
+    for node, given in zip(graph.find_nodes(op="placeholder"), inputs):
+        if type(given) in (Tensor, torch.nn.Parameter) and is_plain(value := example(node)) and is_written(node):
+            fresh = torch._subclasses.FakeTensorMode().from_tensor(given)
+            if not value.is_inference() and not fresh.is_inference() and value._version == fresh._version:
+                torch._C._autograd._unsafe_set_version_counter((value,), (0,))
 
 
 def may_write_between(first: fx.Node, last: fx.Node) -> bool:

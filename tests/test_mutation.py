@@ -295,3 +295,13 @@ def test_optimizer_step(kind, settings, foreach, device):
     torch.testing.assert_close(ours.state_dict(), eager.state_dict())
     assert 1 <= len(observed.launches) <= 3
     assert not observed.copies
+
+
+@pytest.mark.parametrize("writes", [False, True])
+def test_part_of_a_flat_buffer_counts_as_written_only_if_it_is(device, writes):
+    def fn(x):
+        return (x.add_(1) if writes else x).slice_scatter(x[:2] * 2, 0, 1, 3)
+
+    with observing() as observed:
+        assert_same_call(fusecut.compile(fn), fn, lambda: [noise(device, 16)[1::2].detach()])
+    assert (bool(observed.launches), bool(observed.record.reasons)) == (not writes, writes)

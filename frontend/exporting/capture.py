@@ -21,6 +21,7 @@ from fusecut.codegen.standalone.errors import ExportError
 from fusecut.dialects.graph import Graph
 from fusecut.frontend import hazards, importer, thin
 from fusecut.frontend.attention import compile_with_attention
+from fusecut.frontend.dynamo_graph import forget_earlier_writes
 from fusecut.frontend.examples import Examples
 from fusecut.frontend.exporting.rules import RULES
 from fusecut.frontend.keep_copies import keep_copies
@@ -62,6 +63,7 @@ def capture(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], training: b
 
     def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., NoReturn]:
         try:
+            forget_earlier_writes(gm.graph, inputs)
             _prepare(gm)
             compile_with_attention(
                 chunk_losses(gm), inputs, lambda gm, inputs: _import(gm, inputs, options), check_at_run_time=False
