@@ -42,6 +42,7 @@ RUNS = (16, 256, 4096)
 
 class CpuTarget(Target):
     arithmetic_type = CpuArithmetic
+    has_vector_registers = True
 
     def prepare(self, bodies: Sequence[Body]) -> None:
         if any(term.op in ("checked", "divisor") for body in bodies for term in body.terms):

@@ -34,13 +34,14 @@ class Target:
     """What a device adds to the common code: its math, and its ways to fail and to merge a value into memory."""
 
     alignment = 0
+    has_vector_registers = False
     arithmetic_type: type[Arithmetic]
 
     def __init__(self, bodies: Sequence[Body], shared: Mapping[int, int], wide: bool) -> None:
         self.builder = b = Builder()
         self.interface = Interface(b, shared)
         self.indices = Indices(b, self.interface, wide)
-        self.memory = Memory(b, self.indices, self.alignment)
+        self.memory = Memory(b, self.indices, self.alignment, self.has_vector_registers)
         self.arithmetic = self.arithmetic_type(b)
         accesses = [(body, access) for body in bodies for access in body.accesses]
         for body, access in sorted(accesses, key=lambda pair: pair[1].op == "load"):

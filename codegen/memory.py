@@ -30,9 +30,10 @@ class Tile(NamedTuple):
 
 
 class Memory:
-    def __init__(self, builder: Builder, indices: Indices, alignment: int) -> None:
+    def __init__(self, builder: Builder, indices: Indices, alignment: int, has_vector_registers: bool) -> None:
         """`alignment` is what each buffer's first byte is known to have; 0 for only that of an element."""
         self.builder, self.indices, self.alignment = builder, indices, alignment
+        self.column = builder.column_by_shuffles if has_vector_registers else builder.column
 
     def _promise(self, memory: Val, first: Size) -> str:
         size = bits(element_of(memory)) // 8
@@ -74,7 +75,7 @@ class Memory:
             return b.shuffle(self.read(memory, first - lanes + 1, lanes), range(lanes - 1, -1, -1))
         if tile and step != 0:
             starts = self.each_lane(offset - tile.row, lanes)
-            return b.pack([b.lane(self.read(memory, start, tile.rows), tile.row) for start in starts])
+            return self.column([self.read(memory, start, tile.rows) for start in starts], tile.row)
 
         def gather() -> Val:
             return b.pack([self.read(memory, position) for position in self.each_lane(offset, lanes)])
@@ -110,6 +111,7 @@ class Memory:
 
     def store_transposed(self, memory: Val, offset: Size, rows: Iterable[Val]) -> None:
         """Stores a tile whose rows lie one element apart."""
-        b, rows = self.builder, list(rows)
-        for lane, first in enumerate(self.each_lane(offset, self.indices.lanes(offset))):
-            self.write(memory, first, b.pack([b.lane(row, lane) for row in rows]))
+        lanes = self.indices.lanes(offset)
+        rows = [self.builder.splat(row, lanes) for row in rows]
+        for lane, first in enumerate(self.each_lane(offset, lanes)):
+            self.write(memory, first, self.column(rows, lane))

@@ -84,7 +84,7 @@ def test_strided_flipped_and_expanded_operands(where):
     fused(fn, lambda: (noise(where, 9, 80), noise(where, 9, 1)), kernels=1)
 
 
-@pytest.mark.parametrize("shape", [(64, 48), (67, 45), (2, 40, 136), (5, 3, 33)])
+@pytest.mark.parametrize("shape", [(64, 48), (67, 45), (2, 40, 136), (5, 3, 33), (36, 2)])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_transposes(where, shape, dtype):
     def make_args():
