@@ -9,6 +9,7 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -171,18 +172,21 @@ def test_calls_from_several_threads(device):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_workers_that_fork_while_a_kernel_compiles(fake):
+def test_workers_that_fork_while_a_kernel_compiles(fake, request):
     go, known, later, theirs = fake.script.with_name("go"), new_function(), new_function(), new_function()
     compiled, x = [fusecut.compile(fn) for fn in (known, later, theirs)], noise("cpu", 64)
+    if torch.cuda.is_available():
+        # Dynamo reads CUDA's generator as it traces, which a forked process cannot. So the worker may only call what
+        # was compiled for its single thread.
+        request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+        torch.set_num_threads(1)
+        compiled[2] = theirs
     compiled[0](x)
     real = fake.real("iree-compile")
     fake.install(f'while [ ! -e {go} ]; do sleep 0.05; done\nexec {real} "$@"')
     slow = compiler.submit(launch.parallel_for_source() + "\n", "cpu")
     assert eventually(fake.started)
     fake.remove()
-
-    if torch.cuda.is_available():  # Dynamo reads CUDA's generator as it traces, which a forked process cannot
-        compiled[2] = theirs
 
     def collate(rows):
         return compiled[0](rows[0]), compiled[2](rows[0]), os.getpid()
