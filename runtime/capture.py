@@ -1,14 +1,15 @@
 """A forward function, and its backward, as CUDA graphs that share one memory pool.
 
 Whatever the caller gets is copied out of the pool, so no replay overwrites it. Saved tensors stay in the pool, and
-forward is not replayed again until autograd has let go of them. Where a saved tensor is an argument or a result,
-autograd gets the caller's own tensor in its place, and so notices a write to it as it would without a graph.
+nothing that would overwrite them is replayed until autograd has let go of them. Where a saved tensor is an argument or
+a result, autograd gets the caller's own tensor in its place, and so notices a write to it as it would without a graph.
 """
 
 from __future__ import annotations
 
+import itertools
 import weakref
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Sequence, Set
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
 
@@ -76,22 +77,16 @@ class _Made(Enum):
 
 
 class _Half:
-    """One graph. It reads the arguments at `copied` from buffers of its own, and the others where they were."""
+    """One graph. It reads some arguments from buffers in the pool, and the others where they were."""
 
-    def __init__(self, run: Run, args: list[Any], copied: Collection[int], pool: Any, count: int | None) -> None:
-        """Takes over `args`. The first `count` results go to the caller, and the rest are left in `saved`."""
+    def __init__(self, run: Run, args: list[Any], pool: Any, count: int | None) -> None:
+        """Takes over `args`, in which a `Shape` asks for a buffer.
+
+        The first `count` results go to the caller, and the rest are left in `saved`.
+        """
         self.graph = torch.cuda.CUDAGraph()
-        self.buffers = _by_dtype({position: args[position] for position in copied})
-        self.pinned = [n for n, arg in enumerate(args) if isinstance(arg, Tensor) and n not in copied]
-        self.addresses = [args[position].data_ptr() for position in self.pinned]
-        # Storage -> an argument that lies in it, and where.
-        self.owners = {
-            StorageWeakRef(arg.untyped_storage()): (position, arg.storage_offset(), arg.dtype)
-            for position, arg in enumerate(args)
-            if isinstance(arg, Tensor)
-        }
-        self.places = {_place(arg): position for position, arg in enumerate(args) if isinstance(arg, Tensor)}
         with stream_capture.capturing(self.graph, pool), trace.recording() as self.kernels:
+            self._place_arguments(args)
             results = run(args)
 
         # The storages that are copied at each replay. As owners they have negative numbers.
@@ -117,6 +112,21 @@ class _Half:
         ]
         self.copies = _by_dtype(self.sources)
 
+    def _place_arguments(self, args: list[Any]) -> None:
+        self.pinned = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
+        self.addresses = [args[position].data_ptr() for position in self.pinned]
+        copied = [position for position, arg in enumerate(args) if isinstance(arg, Shape)]
+        for position in copied:
+            args[position] = _empty(*args[position])
+        self.buffers = _by_dtype({position: _alias(args[position]) for position in copied})
+        tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, Tensor)}
+        # Storage -> an argument that lies in it, and where.
+        self.owners = {
+            StorageWeakRef(arg.untyped_storage()): (position, arg.storage_offset(), arg.dtype)
+            for position, arg in tensors.items()
+        }
+        self.places = {_place(arg): position for position, arg in tensors.items()}
+
     def _from_an_owner(self, result: Tensor, is_saved: bool) -> tuple[_Made, Any]:
         if is_saved and _place(result) in self.places:
             return _Made.ARGUMENT, self.places[_place(result)]
@@ -127,6 +137,12 @@ class _Half:
         if dtype != result.dtype or not result.is_cuda or result.is_conj() or result.is_neg():
             raise Uncapturable
         return _Made.VIEW, (owner, tuple(result.shape), result.stride(), result.storage_offset() - offset)
+
+    def is_in_pool(self, value: Any) -> bool:
+        if not isinstance(value, Tensor):
+            return False
+        owner = self.owners.get(StorageWeakRef(value.untyped_storage()))
+        return owner is None or owner[0] not in self.pinned
 
     def moved(self, args: Sequence[Any]) -> list[int]:
         """The arguments that are not where the graph reads them."""
@@ -160,15 +176,25 @@ class _Half:
 
 
 class Pool:
-    """Memory that captures share. While autograd holds what one of them saved, none may replay its forward."""
+    """Memory that captures share, which it knows by their numbers.
+
+    A capture may overwrite all of it, except the saved tensors that were held while it was recorded.
+    """
 
     def __init__(self) -> None:
         self.halves: weakref.WeakSet[_Half] = weakref.WeakSet()
-        self.lease: StorageWeakRef | None = None
+        self.leases: dict[int, StorageWeakRef] = {}
+        self.held: dict[int, list[Any]] = {}
+        self.numbers = itertools.count()
 
-    @property
-    def is_lent(self) -> bool:
-        return self.lease is not None and not self.lease.expired()
+    def borrowers(self) -> Set[int]:
+        """The captures whose saved tensors autograd has not let go of."""
+        self.leases = {number: lease for number, lease in self.leases.items() if not lease.expired()}
+        return self.leases.keys()
+
+    def hold_only_what_is_lent(self) -> frozenset[int]:
+        self.held = {number: self.held[number] for number in self.borrowers()}
+        return frozenset(self.held)
 
 
 class Functions(NamedTuple):
@@ -192,9 +218,11 @@ class Capture:
         copied: Collection[int],
         tangents: Sequence[Shape | None],
         pool: Pool,
+        holds: bool,
     ) -> None:
-        """Records the graphs, and runs nothing."""
+        """Records the graphs, and runs nothing. If it `holds` its saved tensors, the next captures spare them."""
         self.pool, self.stream = pool, torch._C._cuda_getCurrentRawStream(functions.device)
+        self.number, self.spared = next(pool.numbers), pool.hold_only_what_is_lent()
         self.backward: _Half | None = None
         self.flags = library_flags.current()
         # The saved tensors that the caller's own stand in for: their places in `backward.addresses` and in the results.
@@ -202,25 +230,26 @@ class Capture:
         # Whether the pool holds what the last forward saved.
         self.has_saved = False
         with torch.inference_mode(False), torch.no_grad():
-            static = [_empty(*Shape.of(arg)) if position in copied else arg for position, arg in enumerate(args)]
-            seeds = [shape and _empty(*shape) for shape in tangents]
+            static = [Shape.of(arg) if position in copied else arg for position, arg in enumerate(args)]
             with stream_capture.on_side_stream(functions.device, with_workspaces=True):
                 torch.cuda.empty_cache()  # what the uncaptured calls held would lie idle beside the pool
                 handle = next((half.graph.pool() for half in pool.halves), None) or torch.cuda.graph_pool_handle()
-                self.forward = _Half(functions.forward, static, copied, handle, functions.outputs)
+                self.forward = _Half(functions.forward, static, handle, functions.outputs)
                 pool.halves.add(self.forward)
                 results = enumerate(self.forward.results)
                 self.token = next((n for n, (how, what) in results if how is _Made.ONCE and _is_on_gpu(what)), None)
-                taken = [self.forward.saved[position] for position in functions.saved] + seeds
+                taken = [self.forward.saved[position] for position in functions.saved] + list(tangents)
+                held = list(filter(self.forward.is_in_pool, self.forward.saved)) if holds else None
                 self.forward.saved.clear()
                 if functions.backward:
                     self._capture_backward(functions, functions.backward, taken, handle)
+        if held is not None:
+            pool.held[self.number] = held
 
     def _capture_backward(self, functions: Functions, backward: Run, args: list[Any], handle: Any) -> None:
-        copied = [position for position in range(len(functions.saved), len(args)) if args[position] is not None]
-        self.described = [*copied, *(position for position, arg in enumerate(args) if not isinstance(arg, Tensor))]
-        self.description = describe(args, self.described)
-        self.backward = _Half(backward, args, copied, handle, None)
+        self.described = [position for position, arg in enumerate(args) if not isinstance(arg, Tensor)]
+        self.description = tuple(arg.sizes if isinstance(arg, Shape) else arg for arg in describe(args, self.described))
+        self.backward = _Half(backward, args, handle, None)
         if any(how is _Made.VIEW and what[0] in self.backward.pinned for how, what in self.backward.results):
             raise Uncapturable  # a gradient is a saved tensor itself
         unmoved = set(self.forward.pinned)
@@ -233,7 +262,7 @@ class Capture:
         results = self.forward.replay(args)
         if self.token is not None:
             results[self.token] = lent = _alias(results[self.token])
-            self.pool.lease = StorageWeakRef(lent.untyped_storage())
+            self.pool.leases[self.number] = StorageWeakRef(lent.untyped_storage())
         if self.backward:
             for place, number in self.stand_ins:
                 self.backward.addresses[place] = results[number].data_ptr()
@@ -248,7 +277,10 @@ class Capture:
 
     def serves(self, args: Sequence[Any]) -> bool:
         """Whether the backward graph was recorded for these saved values, this set of tangents and today's flags."""
-        if self.backward is None or not self.has_saved or (self.token is not None and not self.pool.is_lent):
+        lent = self.pool.borrowers()
+        if self.backward is None or not self.has_saved or (self.token is not None and self.number not in lent):
+            return False
+        if not lent - {self.number} <= self.spared:
             return False
         if describe(args, self.described) != self.description or self.backward.moved(args):
             return False

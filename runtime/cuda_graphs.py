@@ -5,7 +5,8 @@ from __future__ import annotations
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence, Set
 from functools import cache
 from typing import Any
 
@@ -24,7 +25,9 @@ MIN_HOST_SHARE = 0.4
 REPLAY_SECONDS = 40e-6
 COPY_BYTES_PER_SECOND = 1.2e12
 MAX_SIZES = 32
-MAX_CAPTURES = 4  # for each set of sizes
+# For each set of sizes: how often a step is recorded, and how many of its calls.
+MAX_RECORDINGS = 4
+MAX_CALLS = 128
 MISSES_BEFORE_RECAPTURE = 3
 # Another thread that is in the way of a capture is looked for again after this many calls.
 CALLS_BEFORE_RETRY = 32
@@ -72,15 +75,40 @@ def _stateless_pool(device: int, stream: int) -> Pool:
 class _Sized:
     """What is known about the calls with one set of sizes and library flags."""
 
-    def __init__(self) -> None:
-        self.capture: Capture | None = None
-        self.captures_left = MAX_CAPTURES
-        self.misses = self.calls_to_wait = 0
+    def __init__(self, args: Sequence[Any]) -> None:
+        self.parameters = [position for position, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter)]
+        # By the identity of the parameters, which tells layers apart: a capture for each such call in a step.
+        self.captures: dict[tuple[int, ...], list[Capture]] = {}
+        self.recordings_left = MAX_RECORDINGS
+        self.misses: Counter[int] = Counter()
+        self.is_stale = False
+        self.calls_to_wait = 0
         self.timings: list[_Timing] = []
         self.addresses: dict[int, int] | None = None
         self.moving: set[int] = set()  # the arguments whose address has changed
         self.tangents: list[Shape | None] | None = None
-        self.volume = 0
+        # The most calls that have awaited their backward at once.
+        self.depth = 1
+        self.stream = self.volume = 0
+
+    @property
+    def may_gain_from_recording(self) -> bool:
+        """Whether calls that are in each other's way could all replay after another recording of the step."""
+        return self.depth > 1 and self.recordings_left > 1
+
+    def forget_captures(self) -> None:
+        self.captures, self.misses, self.is_stale = {}, Counter(), False
+
+    def copied(self, args: Sequence[Any], written: Collection[int]) -> set[int]:
+        """The arguments that a replay copies into its pool."""
+        tensors = {position for position, arg in enumerate(args) if isinstance(arg, Tensor)}
+        movable = tensors.difference(written, self.parameters)
+        moving = movable & self.moving
+        if self.depth > 1:
+            # What all layers share, such as a mask, may not have had the time to move.
+            largest = max((args[position].nbytes for position in moving), default=0)
+            moving = {position for position in movable if args[position].nbytes <= largest}
+        return {position for position in moving if Shape.of(args[position]) == _dense_shape(args[position])}
 
 
 class Replayer:
@@ -89,78 +117,109 @@ class Replayer:
     def __init__(self, functions: Functions) -> None:
         self.functions, self.device, self.pool = functions, functions.device, Pool()
         self.by_sizes: dict[tuple, _Sized] = {}
-        # The sizes of the forwards since the last backward. Its tangents are theirs, if they agree.
-        self.waiting: set[_Sized | None] = set()
-        self.replayed: Capture | None = None
+        # The forwards since the last backward, by their sizes. Its tangents are theirs, if they agree.
+        self.waiting: Counter[_Sized | None] = Counter()
+        # The sizes of the backwards since the last forward, and how many there were.
+        self.unwinding: _Sized | None = None
+        self.backwards = 0
+        # The replayed forwards that may still get a backward, oldest first.
+        self.replayed: list[Capture] = []
         self.timing: _Timing | None = None
 
     def _may_replay(self) -> bool:
         return torch._C._cuda_getDevice() == self.device and not torch._C._cuda_isCurrentStreamCapturing()
 
-    def _is_on_stream(self, capture: Capture) -> bool:
-        return torch._C._cuda_getCurrentRawStream(self.device) == capture.stream
+    def _stream(self) -> int:
+        return torch._C._cuda_getCurrentRawStream(self.device)
 
     def forward(self, args: list[Any]) -> list[Any]:
         functions, self.timing = self.functions, None
         sizes = describe(args, functions.varying), library_flags.current()
-        if self.replayed and self.replayed.token is None:
-            self.replayed = None  # nothing marks its saved tensors, so this call's could be taken for them
+        if self.replayed and self.replayed[-1].token is None:
+            self.replayed.pop()  # nothing marks its saved tensors, so this call's could be taken for them
         if sizes not in self.by_sizes and len(self.by_sizes) < MAX_SIZES:
-            self.by_sizes[sizes] = _Sized()
-        self.waiting.add(sized := self.by_sizes.get(sizes))
-        if len(_threads) < 2:
+            self.by_sizes[sizes] = _Sized(args)
+        self.waiting[sized := self.by_sizes.get(sizes)] += 1
+        if len(_threads) < 2 and not _is_in_backward():
             _threads.add(threading.get_ident())
-        if not sized or not (sized.capture or sized.captures_left) or not self._may_replay():
+        if not sized or not (sized.captures or sized.recordings_left) or not self._may_replay():
             return functions.forward(args)
-        # Hooks would take the saved tensors away from where the backward graph reads them.
-        if functions.backward and torch._C._autograd._top_saved_tensors_default_hooks(True):
+        if functions.backward and _hooks_move_saved_tensors():
             return functions.forward(args)
         with _lock:
-            if not self.pool.is_lent and (capture := self._capture_for(sized, args)):
-                self.replayed = capture
+            lent = self.pool.borrowers()
+            self.replayed = [capture for capture in self.replayed if capture.number in lent]
+            if capture := self._capture_for(sized, args, lent):
+                self.replayed.append(capture)
                 return capture.run_forward(args)
         timing = self.timing
         return timing.run(functions.forward, args, functions.outputs) if timing else functions.forward(args)
 
     def backward(self, args: list[Any]) -> list[Any]:
-        run, capture = self.functions.backward, self.replayed
-        waiting, self.waiting = self.waiting, set()
+        run = self.functions.backward
         assert run is not None
         # The graph reuses the saved tensors' memory as it goes, so they cannot be retained.
-        may_replay = self._may_replay() and not torch._C._autograd._get_current_graph_task_keep_graph()
-        if capture and capture.backward and may_replay and self._is_on_stream(capture) and capture.serves(args):
+        is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
+        if self.waiting:
+            self.unwinding, self.backwards = next(iter(self.waiting)) if len(self.waiting) == 1 else None, 0
+            self.waiting.clear()
+        self.backwards += is_last
+        if sized := self.unwinding:
+            sized.depth = max(sized.depth, self.backwards)
+        if self.replayed and is_last and self._may_replay():
             with _lock:
-                return capture.run_backward(args)
-        if len(waiting) == 1 and (sized := waiting.pop()) and sized.captures_left:
+                if self.replayed[-1].stream == self._stream() and self.replayed[-1].serves(args):
+                    return self.replayed.pop().run_backward(args)
+        if sized and sized.recordings_left:
             sized.tangents = [_dense_shape(tangent) for tangent in args[len(self.functions.saved) :]]
         timing, self.timing = self.timing, None
         return timing.run(run, args, None) if timing and self._may_replay() else run(args)
 
-    def _capture_for(self, sized: _Sized, args: Sequence[Any]) -> Capture | None:
-        if sized.capture:
-            if not self._is_on_stream(sized.capture):
+    def _capture_for(self, sized: _Sized, args: Sequence[Any], lent: Set[int]) -> Capture | None:
+        if sized.is_stale and not lent:
+            sized.forget_captures()
+            sized.recordings_left = max(sized.recordings_left - 1, 0)
+            self.pool.held.clear()
+        layer = tuple([id(args[position]) for position in sized.parameters])
+        captures = sized.captures.get(layer, [])
+        if not sized.captures:
+            if lent or not self._is_ready(sized, args) or not self._start_recording(sized, args):
                 return None
-            moved = sized.capture.forward.moved(args)
-            sized.misses = sized.misses + 1 if moved else 0
-            if not moved:
-                return sized.capture
-            if sized.misses < MISSES_BEFORE_RECAPTURE:
-                return None
-            sized.capture, sized.misses = None, 0
+        elif sized.stream != self._stream():
+            return None
+        elif capture := next((each for each in captures if each.number not in lent), None):
+            return capture if self._fits(sized, capture, args, lent) else None
+        elif not self._has_room(sized, captures, lent):
+            return None
+        if capture := self._record(sized, args):
+            sized.captures[layer] = [*captures, capture]
+        return capture
+
+    def _fits(self, sized: _Sized, capture: Capture, args: Sequence[Any], lent: Set[int]) -> bool:
+        moved = capture.forward.moved(args)
+        if not moved and lent <= capture.spared:
+            sized.misses.pop(capture.number, None)
+            return True
+        if moved or sized.may_gain_from_recording:
+            sized.misses[capture.number] += 1
+        if sized.misses[capture.number] >= MISSES_BEFORE_RECAPTURE:
             sized.moving.update(moved)
-        elif sized.calls_to_wait:
-            sized.calls_to_wait -= 1
-            return None
-        elif not self._is_ready(sized, args):
-            return None
-        if sized.captures_left:
-            sized.capture = self._record(sized, args)
-        return sized.capture
+            sized.is_stale = True
+        return False
+
+    def _has_room(self, sized: _Sized, captures: Sequence[Capture], lent: Set[int]) -> bool:
+        """Whether one more call of the step can be recorded, beside the `captures` of its layer."""
+        if not sized.recordings_left or len(captures) >= sized.depth:
+            return False
+        if not lent <= self.pool.held.keys():
+            sized.is_stale |= sized.may_gain_from_recording
+            return False
+        return sum(map(len, sized.captures.values())) < MAX_CALLS and self._is_alone(sized)
 
     def _is_ready(self, sized: _Sized, args: Sequence[Any]) -> bool:
         earlier = sized.addresses
         sized.addresses = {position: arg.data_ptr() for position, arg in enumerate(args) if isinstance(arg, Tensor)}
-        if earlier is None:
+        if earlier is None or not sized.recordings_left:
             return False
         sized.moving.update(position for position, _ in sized.addresses.items() - earlier.items())
         sized.timings = [timing for timing in sized.timings if timing.events]  # a call may have raised
@@ -169,42 +228,65 @@ class Replayer:
             self.timing = timing
             return False
         has_backward = self.functions.backward is None or sized.tangents is not None
-        return has_backward and all(timing.is_over() for timing in sized.timings)
+        # Calls replay in the order of their recording, which must therefore start with a step's first.
+        is_first = sized.depth == 1 or self.waiting.total() == 1
+        return has_backward and is_first and all(timing.is_over() for timing in sized.timings)
+
+    def _is_alone(self, sized: _Sized) -> bool:
+        """Whether no other thread would suffer from a capture."""
+        if len(_threads) > 1:
+            sized.recordings_left = 0
+        elif sized.calls_to_wait:
+            sized.calls_to_wait -= 1
+        elif not _is_in_backward():
+            if not (thread := stream_capture.thread_in_the_way()):
+                return True
+            _warn_of_thread(thread)
+            sized.calls_to_wait = CALLS_BEFORE_RETRY
+        return False
+
+    def _start_recording(self, sized: _Sized, args: Sequence[Any]) -> bool:
+        functions = self.functions
+        copied_bytes = sum(args[position].nbytes for position in sized.copied(args, functions.written))
+        if not all(timing.favours_a_graph(copied_bytes) for timing in sized.timings):
+            sized.recordings_left = 0
+        if not sized.recordings_left or not self._is_alone(sized):
+            return False
+        # A smaller call fits into the blocks of a larger one, but a larger one would add its own to the pool.
+        sized.volume = sum(args[n].numel() for n in functions.varying if isinstance(args[n], Tensor))
+        others = [other for other in self.by_sizes.values() if other.captures]
+        if all(other.volume < sized.volume for other in others):
+            for other in others:
+                other.forget_captures()
+        sized.stream = self._stream()
+        if any(other.captures and other.stream != sized.stream for other in others):
+            sized.recordings_left = 0
+        return sized.recordings_left > 0
 
     def _record(self, sized: _Sized, args: Sequence[Any]) -> Capture | None:
         functions = self.functions
-        movable = (n for n in sized.moving - set(functions.written) if not isinstance(args[n], torch.nn.Parameter))
-        copied = {position for position in movable if Shape.of(args[position]) == _dense_shape(args[position])}
-        copied_bytes = sum(args[position].nbytes for position in copied)
-        left, sized.captures_left = sized.captures_left, 0
-        if len(_threads) > 1 or not all(timing.favours_a_graph(copied_bytes) for timing in sized.timings):
-            return None
-        if thread := stream_capture.thread_in_the_way():
-            _warn_of_thread(thread)
-            sized.captures_left, sized.calls_to_wait = left, CALLS_BEFORE_RETRY
-            return None
-        # A smaller call fits into the blocks of a larger one, but a larger one would add its own to the pool.
-        sized.volume = sum(
-            args[position].numel() for position in functions.varying if isinstance(args[position], Tensor)
-        )
-        if all(other.volume < sized.volume for other in self.by_sizes.values() if other.capture):
-            for other in (other for other in self.by_sizes.values() if other.capture):
-                other.capture, other.captures_left = None, max(other.captures_left, 1)
-        self.replayed = None
-        stream = torch._C._cuda_getCurrentRawStream(self.device)
-        if any(other.capture and other.capture.stream != stream for other in self.by_sizes.values()):
-            return None
-        pool = _stateless_pool(self.device, stream) if functions.outputs is None else self.pool
+        pool = _stateless_pool(self.device, sized.stream) if functions.outputs is None else self.pool
+        copied = sized.copied(args, functions.written)
         try:
-            capture = Capture(functions, args, copied, sized.tangents or (), pool)
+            return Capture(functions, args, copied, sized.tangents or (), pool, holds=sized.depth > 1)
         except (Uncapturable, torch.OutOfMemoryError):
-            return None
+            pass
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             warnings.warn(f"fusecut runs a graph without CUDA graphs, as its capture failed: {cause}", stacklevel=1)
-            return None
-        sized.captures_left = left - 1
-        return capture
+        sized.recordings_left = 0
+        return None
+
+
+def _is_in_backward() -> bool:
+    """A checkpoint runs forward again on autograd's thread, while the caller's waits."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def _hooks_move_saved_tensors() -> bool:
+    """The backward graph reads them where forward left them. A checkpoint drops them, or passes them on as they are."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return bool(hooks) and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
 
 
 @cache

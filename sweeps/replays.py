@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 import fusecut
 from fusecut.runtime import cuda_graphs
@@ -64,10 +65,10 @@ class Run:
         self.stream = None
         self.batch = 2
 
-    def forward(self) -> None:
+    def forward(self, run: Callable[[Tensor], Any] | None = None) -> None:
         x = torch.randn(self.batch, 32, _WIDTH, device=self.device, requires_grad=self.inputs_train)
         with torch.autocast(self.device, self.dtype, self.dtype is not None):
-            self.pending.append((x, outputs := self.compiled(x)))
+            self.pending.append((x, outputs := (run or self.compiled)(x)))
         self.seen += [output.detach() for output in outputs]
 
     def backward(self, retain: bool = False, used: int = 1, newest: bool = False) -> None:
@@ -89,6 +90,18 @@ class Run:
             self.forward()
             self.backward(newest=True)
             torch.get_device_module(self.device).synchronize()
+
+    def steps_of_several_calls(self) -> None:
+        calls = self.random.choice([2, 3])
+        for _ in range(5):
+            for _ in range(calls):
+                self.forward()
+            for _ in range(calls):
+                self.backward(newest=True)
+            torch.get_device_module(self.device).synchronize()
+
+    def forward_in_a_checkpoint(self) -> None:
+        self.forward(partial(checkpoint, self.compiled, use_reentrant=False))
 
     def backward_and_retain(self) -> None:
         self.backward(retain=True)
@@ -156,6 +169,7 @@ class Run:
 
 
 _WEIGHTS = {Run.forward: 6, Run.backward: 5, Run.steps: 3, Run.backward_and_retain: 3, Run.update_weights: 2}
+_WEIGHTS[Run.steps_of_several_calls] = 3
 _ACTIONS = [action for name, action in vars(Run).items() if not name.startswith("_")]
 
 

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import fusecut
 from fusecut.codegen.host import graph_split
@@ -74,6 +75,26 @@ def test_two_forwards_before_their_backwards(replays):
 
     assert_same_training(use)
     assert replays
+
+
+@pytest.mark.parametrize("kind", ["layers", "shared", "checkpointed", "two sizes"])
+def test_every_call_of_a_step_replays(replays, kind):
+    def block():
+        return nn.Sequential(nn.LayerNorm(16), nn.Linear(16, 64), nn.GELU(), nn.Linear(64, 16)).cuda()
+
+    eager = [block()] * 3 if kind == "shared" else [block() for _ in range(3)]
+    copies = copy.deepcopy(eager)
+    compiled = [fusecut.compile(layer, dynamic=kind == "two sizes") for layer in copies]
+    for step in range(2 * STEPS):
+        x, found = noise("cuda", 8 - 3 * (step % 2 and kind == "two sizes"), 16, grad=True), []
+        replays.clear()
+        for layers, owners in ((compiled, copies), (eager, eager)):
+            hidden = x
+            for layer in layers:
+                hidden = checkpoint(layer, hidden, use_reentrant=False) if kind == "checkpointed" else layer(hidden)
+            found.append([hidden, *torch.autograd.grad(hidden.sin().sum(), [x, *nn.ModuleList(owners).parameters()])])
+        torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+    assert len(replays) == (9 if kind == "checkpointed" else 6)
 
 
 def test_retained_graphs_and_saved_tensor_hooks(replays):

@@ -5,39 +5,68 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from fusecut.runtime import cuda_graphs, stream_capture
-from fusecut.runtime.capture import Functions
+from fusecut.runtime import cuda_graphs, library_flags, stream_capture
+from fusecut.runtime.capture import Capture, Functions
+
+
+class StandIn(Capture):
+    """Takes leases as a capture does. What it saves is the tensor that its forward returns last."""
+
+    made, replays = [], []
+
+    def __init__(self, functions, args, copied, tangents, pool, holds):
+        self.made.append((tuple(args[0].shape), tangents[0].sizes))
+        self.pool, self.stream, self.token = pool, 0, 1
+        self.number, self.spared = next(pool.numbers), pool.hold_only_what_is_lent()
+        self.forward = SimpleNamespace(moved=lambda args: [])
+        self.backward = SimpleNamespace(moved=lambda args: args[0].data_ptr() != self.address)
+        self.described, self.description, self.flags = [], (), library_flags.current()
+        if holds:
+            pool.held[self.number] = []
+
+    def run_forward(self, args):
+        saved = torch.ones(1)
+        self.pool.leases[self.number] = StorageWeakRef(saved.untyped_storage())
+        self.has_saved, self.address = True, saved.data_ptr()
+        self.replays.append(f"f{self.number}")
+        return [args[0], saved]
+
+    def run_backward(self, args):
+        self.has_saved = False
+        self.replays.append(f"b{self.number}")
 
 
 @pytest.fixture
 def captures(monkeypatch):
     """For each capture, the sizes of its argument and of its tangent."""
-    made = []
-
-    def capture(functions, args, copied, tangents, pool):
-        made.append((tuple(args[0].shape), tangents[0].sizes))
-        forward = SimpleNamespace(moved=lambda args: [])
-        return SimpleNamespace(forward=forward, backward=None, token=0, stream=0, run_forward=functions.forward)
-
+    StandIn.made, StandIn.replays = [], []
     event = SimpleNamespace(record=lambda: None, query=lambda: True)
-    monkeypatch.setattr(cuda_graphs, "Capture", capture)
+    monkeypatch.setattr(cuda_graphs, "Capture", StandIn)
     monkeypatch.setattr(cuda_graphs.Replayer, "_may_replay", lambda self: True)
     monkeypatch.setattr(cuda_graphs._Timing, "favours_a_graph", lambda self, copied_bytes: True)
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
-    return made
+    monkeypatch.setattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: False)
+    return StandIn.made
 
 
 def replayer():
-    return cuda_graphs.Replayer(Functions(list, list, 1, [], (), [0], 0))
+    return cuda_graphs.Replayer(Functions(lambda args: [args[0], torch.ones(1)], list, 1, [0], (), [0], 0))
 
 
-def step(target, *sizes):
-    for size in sizes:
-        target.forward([torch.ones(size)])
-    for size in sizes:
-        target.backward([torch.ones(size)])
+def step(target, *sizes, layers=None, order=-1):
+    """Gives the replays in it. `layers` has a parameter for each call."""
+    StandIn.replays.clear()
+    calls = [target.forward([torch.ones(size), layer]) for size, layer in zip(sizes, layers or [None] * len(sizes))]
+    while calls:
+        target.backward(calls.pop(order)[::-1])
+    return " ".join(StandIn.replays)
+
+
+def parameters(count):
+    return [torch.nn.Parameter(torch.ones(1)) for _ in range(count)]
 
 
 def test_the_fourth_call_with_some_sizes_is_captured(captures):
@@ -58,6 +87,41 @@ def test_tangents_are_not_taken_for_those_of_another_size(captures):
     step(target, 3)
     step(target, 3)
     assert captures == [((3,), (3,))]
+
+
+@pytest.mark.parametrize("layers", [parameters(3), parameters(1) * 3], ids=["three layers", "one layer thrice"])
+def test_each_call_of_a_step_gets_a_capture(captures, layers):
+    target = replayer()
+    steps = [step(target, 5, 5, 5, layers=layers) for _ in range(4)]
+    assert steps == ["", *["f0 f1 f2 b2 b1 b0"] * 3] and len(captures) == 3
+
+
+def test_a_backward_that_would_overwrite_a_later_calls_saved_tensors_simply_runs(captures):
+    target, layers = replayer(), parameters(3)
+    assert [step(target, 5, 5, 5, layers=layers, order=0) for _ in range(3)][-1] == "f0 f1 f2 b2"
+
+
+def test_layers_may_be_skipped_but_another_order_is_recorded_again(captures):
+    target, layers = replayer(), parameters(3)
+    for _ in range(2):
+        step(target, 5, 5, 5, layers=layers)
+    assert step(target, 5, 5, layers=layers[::2]) == "f0 f2 b2 b0"
+    steps = [step(target, 5, 5, 5, layers=layers[::-1]) for _ in range(4)]
+    assert steps == [*["f2 b2"] * 3, "f3 f4 f5 b5 b4 b3"]
+
+
+def test_steps_of_two_sizes_take_turns_in_the_pool(captures):
+    target, layers = replayer(), parameters(2)
+    steps = [step(target, size, size, layers=layers) for size in (5, 3) * 6]
+    assert steps[-2:] == ["f0 f1 b1 b0", "f2 f3 b3 b2"] and len(target.pool.held) == 2
+
+
+def test_results_that_never_get_a_backward_add_no_captures(captures):
+    target = replayer()
+    for _ in range(4):
+        step(target, 5)
+    kept = [target.forward([torch.ones(5), None]) for _ in range(9)]
+    assert len(captures) == 1 and len(kept) == 9 and not target.pool.held
 
 
 def test_a_second_thread_stops_captures(captures):
