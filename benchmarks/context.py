@@ -53,8 +53,8 @@ def prepare(case: str, contender: Contender, args: Namespace) -> Measure:
     compiled = contender.compile(model)
 
     def loss_of(forward: Any, step: int) -> Tensor:
-        is_reference = forward is model and compiled is not model
-        return _loss_in_chunks(model, tokens) if is_reference else forward(input_ids=tokens, labels=tokens).loss
+        is_timed = forward is compiled
+        return forward(input_ids=tokens, labels=tokens).loss if is_timed else _loss_in_chunks(forward, tokens)
 
     return prepare_steps(model, compiled, loss_of, args)
 

@@ -1,5 +1,6 @@
 """Checking and measuring a model's forward and backward step: bf16 autocast on a GPU, float32 on a CPU."""
 
+import copy
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from itertools import count
@@ -64,12 +65,13 @@ def prepare_steps(
         return loss.detach()
 
     def loss_and_gradients(
-        forward: Callable[..., Any], seed: int, mixed_precision: bool = True
+        forward: Callable[..., Any], seed: int, mixed_precision: bool = True, owner: nn.Module = model
     ) -> tuple[list[Tensor], list[Tensor]]:
         torch.manual_seed(seed)
         # Copies, because a CUDA graph's next replay overwrites its results.
         loss = step(forward, mixed_precision, 1).float().clone()
-        return [loss], [parameter.grad.clone() for parameter in model.parameters() if parameter.grad is not None]
+        pairs = zip(owner.parameters(), model.parameters(), strict=True)
+        return [loss], [own.grad.to(like.dtype, copy=True) for own, like in pairs if own.grad is not None]
 
     def check() -> Result:
         actual = loss_and_gradients(compiled, seed=1)
@@ -81,7 +83,8 @@ def prepare_steps(
         if max(loss_error, gradient_error) > tolerance:
             # The yardstick is what other dropout masks and other rounding do to eager's own gradients.
             release_memory()
-            noise = relative_error(loss_and_gradients(model, seed=2, mixed_precision=False)[1], expected[1])
+            other = copy.deepcopy(model).float() if is_half else model
+            noise = relative_error(loss_and_gradients(other, 2, is_half, other)[1], expected[1])
         result = verdict(
             (loss_error, tolerance + LOSS_NOISE_MARGIN * noise),
             (gradient_error, tolerance + GRADIENT_NOISE_MARGIN * noise),

@@ -96,6 +96,8 @@ def on_side_stream(device: int, with_workspaces: bool) -> Iterator[None]:
     finally:
         if was_collecting:
             gc.enable()
+    # Before it records, a capture queues a reset of the offset that replays draw from. That must not follow a replay's.
+    side.stream.synchronize()
 
 
 @contextmanager

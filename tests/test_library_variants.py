@@ -10,6 +10,7 @@ import torch.nn.functional as F
 
 import fusecut
 from fusecut.dialects import facts
+from fusecut.dialects.ir import graph
 from sweeps.forcing import every_rewrite
 from tests.support import noise, observing
 
@@ -105,7 +106,9 @@ def test_written_out_attention_repeats_bit_for_bit(form, dtype):
             runs.append(torch.autograd.grad(result := compiled(*args, bias), args, args[0]))
             torch.cuda.synchronize()
     assert all(all(map(torch.equal, runs[0], run)) for run in runs)
-    assert observed.ops()["aten._efficient_attention_backward.default"] == (form != "few heads")
+    assert bool(observed.ops()[graph.ATTENTION]) == (dtype == torch.bfloat16)
+    is_library = dtype == torch.float32 and form != "few heads"
+    assert observed.ops()["aten._efficient_attention_backward.default"] == is_library
     if form == "dropout":  # the result is linear in the values, so this holds only with forward's mask
         torch.testing.assert_close(
             (runs[0][2].float() * args[2]).sum(), (result.float() * args[0]).sum(), rtol=0.05, atol=5

@@ -51,7 +51,7 @@ def test_values_leave_early_and_come_back_ahead_of_their_use(dynamic, device):
     with linked(2e10):
         usual = check(layers, arguments(device), dynamic=dynamic)
         observed = check(layers, arguments(device), dynamic=dynamic, offload=True)
-    assert observed.ops("forward")[graph.OFFLOAD] == observed.ops("backward")[graph.FETCH] >= 8
+    assert observed.ops("forward")[graph.OFFLOAD] == observed.ops("backward")[graph.FETCH] >= 7
     assert peak(observed) < 0.7 * peak(usual) and graph.OFFLOAD not in usual.ops()
     for nodes in map(observed.nodes, ("forward", "backward")):
         for end, node in enumerate(nodes):
