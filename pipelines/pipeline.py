@@ -16,7 +16,14 @@ from fusecut.dialects.mlir.writer import write
 from fusecut.pipelines.analysis import peak_memory
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.fuse import fuse
-from fusecut.pipelines.matmul import accumulate_products, align_products, merge_products, scale_products, widen_products
+from fusecut.pipelines.matmul import (
+    accumulate_products,
+    align_products,
+    chunk_columns,
+    merge_products,
+    scale_products,
+    widen_products,
+)
 from fusecut.pipelines.min_cut import min_cut
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.passes import (
@@ -24,6 +31,7 @@ from fusecut.pipelines.passes import (
     chunk_activations,
     drop_absent_tangents,
     exclude_views,
+    follow_permutations,
     form_attention,
     lift_rng,
     lower_complex,
@@ -49,6 +57,7 @@ _IN_ORDER = (
     lower_complex,
     simplify,
     select_early,
+    follow_permutations,
     split_biases,
     channels_last,
     lower_pooling,  # this and the next once the layouts are settled
@@ -63,6 +72,7 @@ _IN_ORDER = (
     drop_absent_tangents,  # after the cut, so that one forward serves every set of tangents
     simplify,
     chunk_activations,
+    chunk_columns,
     lift_rng,
     fuse,
     exclude_views,
@@ -79,10 +89,18 @@ UP_TO_THE_CUT = PIPELINE[: PIPELINE.index("min-cut") + 1]
 AFTER_THE_CUT = PIPELINE[len(UP_TO_THE_CUT) :]
 # The passes that only make a program faster or smaller. `verify` leaves each out in turn.
 OPTIONAL = (
-    *("move-fills", "lower-complex", "simplify", "select-early", "split-biases", "channels-last"),
+    *(
+        "move-fills",
+        "lower-complex",
+        "simplify",
+        "select-early",
+        "follow-permutations",
+        "split-biases",
+        "channels-last",
+    ),
     *("lower-pooling", "slim-gradients"),
     *("scale-products", "merge-products", "align-products", "accumulate-products", "widen-products"),
-    *("form-attention", "order", "overlap-collectives", "reinplace", "fuse"),
+    *("form-attention", "chunk-columns", "order", "overlap-collectives", "reinplace", "fuse"),
 )
 
 

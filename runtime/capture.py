@@ -3,11 +3,13 @@
 Whatever the caller gets is copied out of the pool, so no replay overwrites it. Saved tensors stay in the pool, and
 nothing that would overwrite them is replayed until autograd has let go of them. Where a saved tensor is an argument or
 a result, autograd gets the caller's own tensor in its place, and so notices a write to it as it would without a graph.
+Gradients that autograd only adds to a `.grad` are lent to it as saved tensors are.
 """
 
 from __future__ import annotations
 
 import itertools
+import math
 import weakref
 from collections.abc import Callable, Collection, Sequence, Set
 from enum import Enum, auto
@@ -151,7 +153,30 @@ class _Half:
             return []
         return [position for position, a, b in zip(self.pinned, addresses, self.addresses) if a != b]
 
-    def replay(self, args: list[Any]) -> list[Any]:
+    def _copied_out(self) -> dict[int, Tensor]:
+        owners: dict[int, Tensor] = {}
+        for numbers, sources in self.copies:
+            fresh = [_empty((len(source),), (1,), source.dtype) for source in sources]
+            torch._foreach_copy_(fresh, sources)
+            owners.update(zip(numbers, fresh))
+        return owners
+
+    def _lent(self, leases: list[StorageWeakRef]) -> dict[int, Tensor]:
+        """The results where they are. Those of a dtype get one storage, which keeps the pool alive."""
+        owners: dict[int, Tensor] = {}
+        for numbers, sources in self.copies:
+            like, addresses = sources[0], [source.data_ptr() for source in sources]
+            start = min(filter(None, addresses), default=0)
+            end = max(address + source.nbytes for address, source in zip(addresses, sources))
+            span = _unowned(start, (end - start) // like.itemsize, like)
+            span.untyped_storage().graph = self.graph  # type: ignore[attr-defined]
+            leases.append(StorageWeakRef(span.untyped_storage()))
+            for number, address, source in zip(numbers, addresses, sources):
+                owners[number] = _view(span, source.shape, (1,), max(address - start, 0) // like.itemsize)
+        return owners
+
+    def replay(self, args: list[Any], leases: list[StorageWeakRef] | None = None) -> list[Any]:
+        """Given a list for their `leases`, it does not copy its results."""
         for positions, buffers in self.buffers:
             torch._foreach_copy_(buffers, [args[position] for position in positions])
         self.graph.replay()
@@ -159,10 +184,7 @@ class _Half:
             trace.note(name)
         owners = dict(enumerate(args))
         args.clear()
-        for numbers, sources in self.copies:
-            fresh = [_empty((len(source),), (1,), source.dtype) for source in sources]
-            torch._foreach_copy_(fresh, sources)
-            owners.update(zip(numbers, fresh))
+        owners |= self._copied_out() if leases is None else self._lent(leases)
         results: list[Any] = []
         once, again, argument, view = _Made.ONCE, _Made.AGAIN, _Made.ARGUMENT, _Made.VIEW
         for how, what in self.results:
@@ -208,6 +230,8 @@ class Functions(NamedTuple):
     written: Collection[int]
     varying: Sequence[int]
     device: int
+    # Given forward's arguments, the bytes that a budget leaves for copies of them.
+    room: Callable[[Sequence[Any]], float] = lambda args: math.inf
 
 
 class Capture:
@@ -273,7 +297,12 @@ class Capture:
     def run_backward(self, args: list[Any]) -> list[Any]:
         assert self.backward is not None
         self.has_saved = False
-        return self.backward.replay(args)
+        if self.spared or self.number in self.pool.held or not _gradients_are_only_added():
+            return self.backward.replay(args)
+        leases: list[StorageWeakRef] = []
+        results = self.backward.replay(args, leases)
+        self.pool.leases.update({next(self.pool.numbers): lease for lease in leases})
+        return results
 
     def serves(self, args: Sequence[Any]) -> bool:
         """Whether the backward graph was recorded for these saved values, this set of tangents and today's flags."""
@@ -285,6 +314,15 @@ class Capture:
         if describe(args, self.described) != self.description or self.backward.moved(args):
             return False
         return library_flags.current() == self.flags
+
+
+def _gradients_are_only_added() -> bool:
+    """Whether autograd will add each gradient of the running backward to a `.grad`, and show it to no hook."""
+    node = torch._C._current_autograd_node()
+    if node is None or not torch.autograd._is_checkpoint_valid():  # which it is not if the caller names the inputs
+        return False
+    leaves = (getattr(following, "variable", None) for following, _ in node.next_functions if following)
+    return all(leaf is not None and leaf.grad is not None and not leaf._backward_hooks for leaf in leaves)
 
 
 def describe(args: Sequence[Any], positions: Sequence[int]) -> tuple:

@@ -21,6 +21,8 @@ TIMED_CALLS = 2
 # A graph pays where the host needs this share of the GPU's time to queue the work (guards, autograd and the
 # user's own code take about as long again),
 MIN_HOST_SHARE = 0.4
+# or this share, if results as large as logits would then be in memory twice,
+MIN_HOST_SHARE_TO_DOUBLE, LARGE_RESULT_BYTES = 0.8, 256 << 20
 # and twice as long as a replay and the copies of its results take.
 REPLAY_SECONDS = 40e-6
 COPY_BYTES_PER_SECOND = 1.2e12
@@ -43,7 +45,7 @@ class _Timing:
 
     def __init__(self) -> None:
         self.host = 0.0
-        self.copied_bytes = 0
+        self.copied_bytes = self.result_bytes = 0
         self.events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     def run(self, run: Run, args: list[Any], outputs: int | None) -> list[Any]:
@@ -53,8 +55,9 @@ class _Timing:
         results = run(args)
         self.host += time.perf_counter() - began
         end.record()
-        self.events.append((start, end))
         self.copied_bytes += sum(result.nbytes for result in results[:outputs] if isinstance(result, Tensor))
+        self.result_bytes = self.result_bytes if self.events else self.copied_bytes
+        self.events.append((start, end))
         return results
 
     def is_over(self) -> bool:
@@ -63,7 +66,8 @@ class _Timing:
     def favours_a_graph(self, copied_bytes: int) -> bool:
         device = sum(start.elapsed_time(end) for start, end in self.events) / 1000
         replay = REPLAY_SECONDS * len(self.events) + (self.copied_bytes + copied_bytes) / COPY_BYTES_PER_SECOND
-        return self.host >= MIN_HOST_SHARE * device and self.host >= 2 * replay
+        share = MIN_HOST_SHARE_TO_DOUBLE if self.result_bytes >= LARGE_RESULT_BYTES else MIN_HOST_SHARE
+        return self.host >= share * device and self.host >= 2 * replay
 
 
 @cache
@@ -248,7 +252,8 @@ class Replayer:
     def _start_recording(self, sized: _Sized, args: Sequence[Any]) -> bool:
         functions = self.functions
         copied_bytes = sum(args[position].nbytes for position in sized.copied(args, functions.written))
-        if not all(timing.favours_a_graph(copied_bytes) for timing in sized.timings):
+        pays = all(timing.favours_a_graph(copied_bytes) for timing in sized.timings)
+        if not pays or copied_bytes > functions.room(args):
             sized.recordings_left = 0
         if not sized.recordings_left or not self._is_alone(sized):
             return False

@@ -12,6 +12,7 @@ import torch
 
 from fusecut.dialects.target import CPU, H100, Target, assuming
 from fusecut.frontend.rewrites import chunk_sizes
+from fusecut.pipelines.matmul import chunk_columns
 
 # Small matmuls are bound by arithmetic on it, as large ones are on an H100.
 _SLOW_TENSOR_CORES = replace(H100, matrix_rate=1e9)
@@ -32,5 +33,9 @@ def _widening_matmul_on_the_cpu() -> torch.library.Library | None:
 def every_rewrite(chunk_bytes: int = 4096) -> Iterator[None]:
     """What is compiled in the block gets the tensor cores' passes, and has even small logits chunked."""
     _widening_matmul_on_the_cpu()
-    with assuming(FORCED), mock.patch.multiple(chunk_sizes, CHUNK_BYTES=chunk_bytes, MIN_ROWS_PER_COLUMN=0):
+    with (
+        assuming(FORCED),
+        mock.patch.multiple(chunk_sizes, CHUNK_BYTES=chunk_bytes, MIN_ROWS_PER_COLUMN=0),
+        mock.patch.object(chunk_columns, "CHUNK_BYTES", chunk_bytes),
+    ):
         yield

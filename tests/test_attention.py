@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import pytest
@@ -9,13 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from benchmarks.zoo import ZOO
 from fusecut.frontend import record
 from fusecut.frontend.autograd.session import Session
 from fusecut.frontend.backend import compile_graph
 from fusecut.frontend.rewrites.attention import masks
-from fusecut.frontend.rewrites.dynamo_graph import example, op_name
+from fusecut.frontend.rewrites.dynamo_graph import example, op_name, with_bodies
 from fusecut.pipelines.options import Options
 from tests.support import Observed
 
@@ -99,6 +101,35 @@ def run(function: Callable[..., Any], *args: Tensor, strides: bool = True, **set
     backend = Backend(**settings)
     check(function, torch.compile(function, backend=backend, fullgraph=True), *args, strides=strides)
     return backend
+
+
+@pytest.mark.parametrize(
+    ("case", "form"),
+    [("causal", "causal"), ("all", "plain"), ("window", "masked"), ("made inside", None), ("policy", None)],
+)
+def test_a_mask_that_a_checkpoint_is_given(case, form):
+    def layer(q, k, v, mask):
+        return sdpa(q.sin(), k, v, attn_mask=mask & mask if case == "made inside" else mask)
+
+    def fn(q, k, v):
+        row, column = positions(q, k)
+        mask = {"all": row + column >= 0, "window": (column <= row) & (row < column + 3)}.get(case, column <= row)
+        policy = {"context_fn": partial(create_selective_checkpoint_contexts, [])} if case == "policy" else {}
+        return checkpoint(
+            layer,
+            checkpoint(layer, q, k, v, mask, use_reentrant=False, **policy),
+            k,
+            v,
+            mask,
+            use_reentrant=False,
+            **policy,
+        )
+
+    backend = run(fn, *operands(), aot=True)
+    calls = [node for body in with_bodies(backend.last) for node in body.graph.nodes if node.target is sdpa]
+    masked = [node.kwargs["attn_mask"] is not None for node in calls]
+    assert masked == [form not in ("causal", "plain")] * 2
+    assert [node.kwargs.get("is_causal", False) for node in calls] == [form == "causal"] * 2
 
 
 def positions(q: Tensor, k: Tensor) -> tuple[Tensor, Tensor]:

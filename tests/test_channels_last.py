@@ -30,6 +30,19 @@ def test_convolutions_run_channels_last_and_results_keep_eagers_strides(device):
         assert image_orders(check(network, arguments(device, torch.float16), tolerance=4e-2)) == {(0, 2, 3, 1)}
 
 
+def test_one_dimension_and_groups(device):
+    def fn(x, first, second):
+        hidden = F.conv1d(x, first, stride=2, padding=1, groups=2).relu()
+        return F.conv_transpose1d(hidden, second, stride=2, output_padding=1, dilation=2), hidden.mT.sin()
+
+    shapes = (2, 4, 17), (8, 2, 3), (8, 4, 3)
+    with every_rewrite():
+        observed = check(
+            fn, lambda: [noise(device, *each, dtype=torch.float16, grad=True) for each in shapes], tolerance=4e-2
+        )
+    assert all(order[-1] == 1 and len(order) == 4 for order in image_orders(observed))
+
+
 def test_float32_stays_as_it_is(device):
     assert image_orders(check(network, arguments(device), tolerance=2e-3)) == {(0, 1, 2, 3)}
 

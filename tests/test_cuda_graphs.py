@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusecut
 from fusecut.codegen.host import graph_split
-from fusecut.runtime import cuda_graphs
+from fusecut.runtime import capture, cuda_graphs
 from tests.support import noise
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -59,6 +59,34 @@ def test_large_results_are_made_outside_the_graph(replays, monkeypatch):
     monkeypatch.setattr(graph_split, "BYTES_PER_OP", 16)
     assert_same_training(accumulate)
     assert len(set(replays)) == 2
+
+
+@pytest.mark.parametrize("use", ["added", "hooked", "asked for"])
+def test_gradients_are_copied_unless_they_are_only_added(replays, monkeypatch, use):
+    lent, real = [], capture._Half._lent
+    monkeypatch.setattr(capture._Half, "_lent", lambda *args: (lent.append(1), real(*args))[1])
+
+    def step(model, x):
+        seen, weight = [], next(model.parameters())
+        accumulate(model, x)
+        lent.clear()
+        handle = weight.register_hook(seen.append) if use == "hooked" else None
+        loss = model(x).sum() * 2
+        seen += torch.autograd.grad(loss, weight) if use == "asked for" else [loss.backward()]
+        counts.append(len(lent))
+        return seen, handle and handle.remove()
+
+    counts = []
+    assert_same_training(step)
+    assert replays and any(counts) == (use == "added")
+
+
+@pytest.mark.parametrize(("budget", "count"), [("1 MiB", 2), (None, 0)])
+def test_under_a_budget_that_has_room_for_them(replays, budget, count):
+    with pytest.raises(fusecut.BudgetError) as error:
+        accumulate(models(memory_budget=16)[0], noise("cuda", 8, 16))
+    assert_same_training(accumulate, memory_budget=budget or error.value.smallest)
+    assert len(set(replays)) == count
 
 
 def test_the_option_turns_them_off(replays):

@@ -44,6 +44,15 @@ def test_nothing_is_captured_without_the_caching_allocator(captured, monkeypatch
     assert not captured
 
 
+def test_a_large_gradient_at_the_end_of_backward_is_not_copied(captured, monkeypatch):
+    splits, split = [], graph_split.split
+    monkeypatch.setattr(graph_split, "split", lambda *halves: splits.append(split(*halves)) or splits[-1])
+    args = torch.randint(500, (32,)), noise("cpu", 500, 8, grad=True), noise("cpu", 8, 8, grad=True)
+    runs = (torch.autograd.grad(fn(*args)[0], args[1:]) for fn in (fusecut.compile(language_model), language_model))
+    torch.testing.assert_close(*runs, rtol=1e-3, atol=1e-3)
+    assert args[1].nbytes in [value.nbytes for value in splits[0].backward[2].gives]
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("words", "copies_logits"), [(500, False), (4, True)])
 @pytest.mark.slow

@@ -155,6 +155,25 @@ def test_norm_backward_is_one_kernel_on_a_gpu(device):
         fused(lambda x, weight, bias: F.layer_norm(x, (64,), weight, bias), make_args, kernels=2)
 
 
+@pytest.mark.parametrize(
+    ("shape", "dynamic", "kernels"),
+    [((3, 100, 64), False, 2), ((2, 3, 37, 36), False, 2), ((5, 70, 64), True, 2), ((9, 20, 64), False, 4)],
+)
+def test_sums_over_each_samples_rows_join_a_norms_backward(device, shape, dynamic, kernels):
+    def fn(x, weight, bias, scale, shift):
+        return F.layer_norm(x, shape[-1:], weight, bias) * (1 + scale) + shift
+
+    def make_args():
+        each = (*shape[:-2], 1, shape[-1])
+        args = [noise(device, *sizes, grad=True) for sizes in (shape, shape[-1:], shape[-1:], each, each)]
+        for dim in (0, 1) if dynamic else ():
+            torch._dynamo.maybe_mark_dynamic(args[0], dim)
+        return args
+
+    with emulated_gpu() if device == "cpu" else observing():
+        fused(fn, make_args, kernels=kernels)
+
+
 @pytest.mark.parametrize("sizes", [(32, 32), (5, 27, 8)])
 def test_cat_and_pad(where, sizes):
     def fn(*pieces):

@@ -1,4 +1,4 @@
-"""Splits off the end of forward that makes large results, and the start of backward that reads them.
+"""Splits off the end of forward that makes large results, the start of backward that reads them, and its end.
 
 A CUDA graph's results are copied out of its pool. A result such as a language model's logits is better made outside:
 that takes a few long kernels, which the host has no trouble queueing.
@@ -17,7 +17,7 @@ from fusecut.dialects.ir.graph import Graph, Node, Value, leaves, remap
 
 # Queueing one op takes the host about as long as the GPU takes to copy this many bytes.
 BYTES_PER_OP = 32 << 20
-MAX_OPS = 24
+MAX_OPS = 32
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,11 @@ class Part:
 class Split:
     """`forward[0]` gives `results` results, then `saved` values for `backward[1]`, then what `forward[1]` needs.
 
-    `backward[1]` takes those saved values, and then what `backward[0]` gives it.
+    `backward[1]` takes those saved values, and then what `backward[0]` gives it. `backward[2]` takes from both.
     """
 
     forward: tuple[Part, Part]
-    backward: tuple[Part, Part] | None
+    backward: tuple[Part, Part, Part] | None
     results: int
     saved: int
 
@@ -78,6 +78,12 @@ def _part(whole: Graph, nodes: Sequence[Node], takes: list[Value], gives: list[A
 
 def _is_in(output: Any, values: set[Value]) -> bool:
     return isinstance(output, Value) and output.root in values
+
+
+def _cost_outside(node: Node) -> int:
+    """In bytes copied. While a long kernel runs, the host queues the next."""
+    is_long = any(value.nbytes > 2 * BYTES_PER_OP for value in (*node.operands, *node.results))
+    return BYTES_PER_OP // 4 if is_long else BYTES_PER_OP
 
 
 def _end_of_forward(work: list[Node], results: Sequence[Any]) -> int:
@@ -152,22 +158,39 @@ def split(forward: Graph, backward: Graph | None) -> Split | None:
         return [value for value in _needed(work[stop:], outputs) if value not in early]
 
     def loss(stop: int) -> int:
-        return BYTES_PER_OP * stop + sum(value.nbytes for value in copied(stop))
+        return sum(map(_cost_outside, work[:stop])) + sum(value.nbytes for value in copied(stop))
 
     stop = min(range(min(len(work), MAX_OPS + 1)), key=loss, default=0)
-    first, passed = _made(work[:stop]), copied(stop)
     device = max(late, key=lambda value: value.nbytes).layout.device
-    is_copyable = all(value.layout and value.layout.device == device and value.layout.is_dense for value in passed)
+    is_copyable = all(v.layout and v.layout.device == device and v.layout.is_dense for v in copied(stop))
     if not is_copyable or not stop or loss(stop) > max(value.nbytes for value in late) + BYTES_PER_OP * MAX_OPS:
         return None
-    done = [output for output in backward.outputs if _is_in(output, first)]
-    rest = [output for output in backward.outputs if not _is_in(output, first)]
-    return Split(
-        halves,
-        (
-            _part(backward, work[:stop], backward.args, [*done, *passed]),
-            _part(backward, work[stop:], [*early, *passed], rest),
-        ),
-        len(results),
-        len(saved),
+    first, middle = work[:stop], work[stop : _end_of_backward(work[stop:], _made(work[:stop]), backward.outputs) + stop]
+    last = work[stop + len(middle) :]
+    outputs = [output for output in backward.outputs if not _is_in(output, _made([*first, *last]))]
+    passed = [value for value in _needed(middle, outputs) if value not in early]
+
+    def gives(nodes: Sequence[Node]) -> list[Any]:
+        return [each for each in (*backward.outputs, *_needed(last)) if _is_in(each, _made(nodes))]
+
+    parts = (
+        _part(backward, first, backward.args, [*gives(first), *passed]),
+        _part(backward, middle, [*early, *passed], [*outputs, *(v for v in _needed(last) if v in _made(middle))]),
+        _part(backward, last, list(dict.fromkeys([*_sizes(backward), *_needed(last)])), gives(last)),
     )
+    return Split(halves, parts, len(results), len(saved))
+
+
+def _end_of_backward(work: list[Node], outside: set[Value], gradients: Sequence[Any]) -> int:
+    """How many of these ops stay in the graph. What the others read must not be saved, as the graph overwrites that."""
+    returned = {gradient.root for gradient in gradients if isinstance(gradient, Value)}
+
+    def gain(start: int) -> int:
+        taken = [value for value in _needed(work[start:]) if attr.SIZE not in value.attrs]
+        if _takes_over_memory(work[start:]) or not all(value.node and value.layout for value in taken):
+            return -1
+        spared = (_made(work[start:]) & returned) | (outside.intersection(taken) - set(_needed(work[:start])))
+        copied = [value for value in taken if value not in outside and value not in returned]
+        return sum(v.nbytes for v in spared) - sum(v.nbytes for v in copied) - BYTES_PER_OP * (len(work) - start)
+
+    return max(range(len(work), max(len(work) - MAX_OPS, 0), -1), key=gain, default=len(work))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from fusecut.codegen.host import graph_split
@@ -15,27 +15,32 @@ from fusecut.runtime.stream_capture import is_possible
 
 
 def replayed(
-    programs: Mapping[str, Program], runs: tuple[Run, Run | None], objects: Sequence[Any]
+    programs: Mapping[str, Program],
+    runs: tuple[Run, Run | None],
+    objects: Sequence[Any],
+    room: Callable[[Sequence[Any]], float] | None = None,
 ) -> tuple[Run, Run | None]:
-    """`runs`, which stand for the programs, as CUDA graphs where that is safe and pays."""
+    """`runs`, which stand for the programs, as CUDA graphs where that is safe and pays. A budget gives their `room`."""
     forward, backward = programs["forward"], programs.get("backward")
     device = forward.gpu
     if device is None or not is_possible() or (backward and backward.gpu != device):
         return runs
-    split = graph_split.split(forward.graph, backward.graph if backward else None)
+    # The ends could not use the pool's memory, so their peak would come on top of it.
+    split = None if room else graph_split.split(forward.graph, backward.graph if backward else None)
     if split is None:
         outputs = len(signature.results(forward.graph).outputs) if backward else None
-        replayer = _replayer(forward.plan, runs, outputs, signature.saved_positions(forward.graph), device)
+        functions = _functions(forward.plan, runs, outputs, signature.saved_positions(forward.graph), device)
+        replayer = Replayer(functions._replace(room=room) if room else functions)
         return replayer.forward, replayer.backward
     stitched = _Stitched(forward, backward, split, runs[1], objects, device)
     return stitched.forward, stitched.backward
 
 
-def _replayer(forward: HostPlan, runs: Any, outputs: int | None, saved: Sequence[int], device: int) -> Replayer:
+def _functions(forward: HostPlan, runs: Any, outputs: int | None, saved: Sequence[int], device: int) -> Functions:
     given = enumerate(signature.given(forward.function))
     varying = [position for position, arg in given if not arg.layout or arg.layout.symbols]
     written = forward.written_arguments()
-    return Replayer(Functions(runs[0], runs[1], outputs, saved, written, varying, device))
+    return Functions(runs[0], runs[1], outputs, saved, written, varying, device)
 
 
 def _program(objects: Sequence[Any], name: str, whole: Program, part: graph_split.Part) -> Run:
@@ -72,19 +77,22 @@ class _Stitched:
         self.outputs += _positions(saved, inner)
         rest = None
         if backward and split.backward:
-            start, body = split.backward
-            self.start, rest = (
-                _program(objects, "backward_start", backward, start),
-                _program(objects, "backward", backward, body),
+            start, body, end = split.backward
+            self.start, rest, self.end = (
+                _program(objects, name, backward, part)
+                for name, part in zip(("backward_start", "backward", "backward_end"), split.backward)
             )
             self.absent = [
                 arg.layout is None and signature.role(arg) == signature.TANGENT for arg in backward.graph.args
             ]
             self.saved = _positions(body.takes[: split.saved], backward.graph.args)
             self.done = len(start.gives) - (len(body.takes) - split.saved)
-            self.gradients = _positions(backward.graph.outputs, [*start.gives[: self.done], *body.gives])
+            known = [*start.gives[: self.done], *body.gives]
+            self.sizes = _positions([value for value in end.takes if not value.node], backward.graph.args)
+            self.end_args = _positions([value for value in end.takes if value.node], known)
+            self.gradients = _positions(backward.graph.outputs, [*known, *end.gives])
         runs = _program(objects, "forward", forward, head), rest
-        self.replayer = _replayer(forward.plan, runs, split.results, range(split.saved), device)
+        self.replayer = Replayer(_functions(forward.plan, runs, split.results, range(split.saved), device))
 
     def forward(self, args: list[Any]) -> list[Any]:
         given = list(args)
@@ -97,8 +105,10 @@ class _Stitched:
         if [arg is None for arg in args] != self.absent:
             return self.general(args)
         inner = [args[position] for position in self.saved]
+        sizes = [args[position] for position in self.sizes]
         values = self.start(args)
         inner += values[self.done :]
         del values[self.done :]
         values += self.replayer.backward(inner)
+        values += self.end(sizes + [values[position] for position in self.end_args])
         return [values[position] for position in self.gradients]

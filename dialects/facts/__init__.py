@@ -137,7 +137,7 @@ def _table() -> dict[Any, Fact]:
     table |= {op: Fact(Kind.POINTWISE, formula) for op, formula in FORMULAS.items()}
     table |= {op: Fact(Kind.SCATTER, scatter, _refuse_scatter) for op, scatter in indexing.SCATTERS.items()}
     table |= {overload_named(name): Fact(Kind.LIBRARY) for name, op in library.TABLE.items() if op.is_pure}
-    table |= dict.fromkeys([graph.ATTENTION, *STEPS], Fact(Kind.LIBRARY))
+    table |= dict.fromkeys([graph.ATTENTION, *STEPS, aten.addmm_.default], Fact(Kind.LIBRARY))
 
     def add(names: str, *fact: Any) -> None:
         table.update(dict.fromkeys(overloads(names), Fact(*fact)))
@@ -191,7 +191,7 @@ def kind_of(node: Node) -> Kind | None:
     fact = FACTS.get(node.overload)
     if fact is None or (fact.kind is Kind.VIEW and not node.is_view):
         return None
-    if (fact.kind is Kind.SCATTER) != (node.target == graph.UPDATE):
+    if (fact.kind is Kind.SCATTER or node.overload is aten.addmm_.default) != (node.target == graph.UPDATE):
         return None
     return fact.kind
 

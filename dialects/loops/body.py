@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
 
@@ -23,6 +23,7 @@ class Level(Enum):
     ALL = auto()
     ROW = auto()  # the kept axes
     COLUMN = auto()  # the reduced axes, for the result of a reduction across rows
+    SEGMENT = auto()  # those and the axes of the segments
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Body:
     buffers: tuple[Layout | None, ...]
     device: str
     processor: Processor
+    # The kept axes that some reductions across rows keep too, as a sum over each sample's tokens does.
+    segments: frozenset[str] = field(default=frozenset(), kw_only=True)
 
     @cached_property
     def axes(self) -> dict[str, Size]:
@@ -75,6 +78,10 @@ class Body:
     @property
     def columns(self) -> Size:
         return expr.product(self.reduced.values())
+
+    @property
+    def segment_axes(self) -> dict[str, Size]:
+        return {axis: size for axis, size in self.kept.items() if axis in self.segments}
 
     @cached_property
     def crosses_rows(self) -> bool:
@@ -144,7 +151,8 @@ class Body:
             for outer, inner in zip(list(axes), list(axes)[1:]):
                 shifted = {inner: expr.symbol(inner) - axes[inner] * expr.symbol(outer)}
                 wide = self.axes | {inner: axes[inner] * axes[outer]}
-                if all(_is_free_of(outer, offset, shifted, wide) for offset in offsets):
+                are_alike = (outer in self.segments) == (inner in self.segments)
+                if are_alike and all(_is_free_of(outer, offset, shifted, wide) for offset in offsets):
                     axes[inner], gone[outer] = axes[inner] * axes.pop(outer), 0
         return replace(self.rewritten(gone, kept | reduced), kept=kept, reduced=reduced) if gone else self
 

@@ -35,6 +35,11 @@ MAX_EVALUATIONS = 1500
 # A kernel that also reduces across rows keeps a row of partial sums in registers for each such reduction.
 MAX_CROSSED_COLUMNS = 8192
 MAX_CROSSED_REDUCTIONS = 4
+# Sums over segments of rows may come on top, where the rows are this short.
+MAX_SEGMENTED_COLUMNS = 4096
+MAX_SEGMENTED_REDUCTIONS = 6
+# Each segment leaves partial sums, which must be small beside its rows.
+MIN_SEGMENT_ROWS = 32
 
 
 def signature(node: Node) -> tuple:
@@ -88,6 +93,7 @@ class _Lowering(Elements):
         super().__init__({name: axis.size for axis, name in self.names.items()})
         self.buffers = {value: number for number, value in enumerate(group.args)}
         self.known: dict[tuple[Value, Size], Term] = {}
+        self.segments: set[Axis] = set()
         self.device = group.outputs[0].layout.device
         self.processor = target.processor(self.device)
 
@@ -97,7 +103,8 @@ class _Lowering(Elements):
             {name: axis.size for axis, name in self.names.items() if axis.reduced is wanted} for wanted in (False, True)
         )
         buffers = tuple(value.layout for value in (*self.group.args, *self.group.outputs))
-        body = Body(kept, reduced, tuple(stores), buffers, self.device, self.processor).coalesced()
+        segments = frozenset(self.names[axis] for axis in self.segments)
+        body = Body(kept, reduced, tuple(stores), buffers, self.device, self.processor, segments=segments).coalesced()
         _check_schedulable(body)
         return body
 
@@ -126,11 +133,21 @@ class _Lowering(Elements):
             for level, reduced in ((Level.ROW, True), (Level.COLUMN, False)):
                 if set(missing) == {axis for axis in self.names if axis.reduced is reduced}:
                     return level
+            if self.are_rows_of_a_segment(missing):
+                return Level.SEGMENT
         elif self.can_unroll(volume(missing)):
             for axis in missing:
                 axis.unrolled = True
             raise _AxesChanged
         raise Unfusable("their results differ in size")
+
+    def are_rows_of_a_segment(self, axes: list[Axis]) -> bool:
+        """Whether they are some of the kept axes. The first to ask settles which."""
+        kept = {axis for axis in self.axes if not axis.reduced}
+        if not set(axes) < kept or any(axis.unrolled for axis in kept) or expr.example(volume(axes)) < MIN_SEGMENT_ROWS:
+            return False
+        self.segments = self.segments or kept.difference(axes)
+        return self.segments == kept.difference(axes)
 
     def can_unroll(self, count: Size) -> bool:
         unrolled = volume(axis for axis in self.axes if axis.unrolled)
@@ -203,14 +220,15 @@ class _Lowering(Elements):
     def reduction(self, node: Node, offset: Size) -> Term:
         kept, folded = self.split_by_role(node)
         across_rows = not any(axis.reduced for axis in folded)
-        if set(folded) != {a for a in self.axes if a.reduced is not across_rows} or len(kept + folded) < len(self.axes):
+        by_segment = set(folded) != {axis for axis in self.axes if axis.reduced is not across_rows}
+        if len(kept + folded) < len(self.axes) or (by_segment and not self.are_rows_of_a_segment(folded)):
             raise Unfusable("they reduce different axes")
         for index, fixed in self.positions(node, {}, kept):
             if expr.dot(kept_index(node, index), node.result.layout.strides) == offset:
                 op = fold_op(node)
                 parts = [self.summand(node, position) for position, _ in self.positions(node, fixed, folded)]
                 value = reduce(lambda a, b: apply(op, a, b), parts)
-                return self.finish(node, terms.make("reduce", value.dtype, (value,), Fold(op, across_rows)))
+                return self.finish(node, terms.make("reduce", value.dtype, (value,), Fold(op, across_rows, by_segment)))
         for stride in node.result.layout.strides:
             self.align(offset, stride)
         raise Unfusable("one needs other rows of the other's reduction")
@@ -220,8 +238,9 @@ def _check_schedulable(body: Body) -> None:
     """Refuses what no schedule can run."""
     crossing = {term for term in body.reductions if term.data.across_rows}
     for store in body.stores:
-        if store.level is Level.COLUMN:
-            if not store.term.reductions or not store.term.reductions <= crossing:
+        if store.level in (Level.COLUMN, Level.SEGMENT):
+            own = {term for term in crossing if term.data.by_segment == (store.level is Level.SEGMENT)}
+            if not store.term.reductions or not store.term.reductions <= own:
                 raise Unfusable("their results differ in size")
         elif store.term.reductions & crossing:
             raise Unfusable("one needs other rows of the other's reduction")
@@ -232,8 +251,10 @@ def _check_schedulable(body: Body) -> None:
     if crossing:
         if any(term.args[0].reductions & crossing for term in body.reductions):
             raise Unfusable("one needs other rows of the other's reduction")
-        fits = isinstance(body.columns, int) and body.columns <= MAX_CROSSED_COLUMNS
-        fits = fits and body.processor.has_thread_blocks and len(crossing) <= MAX_CROSSED_REDUCTIONS
+        columns = MAX_SEGMENTED_COLUMNS if body.segments else MAX_CROSSED_COLUMNS
+        count = MAX_SEGMENTED_REDUCTIONS if body.segments else MAX_CROSSED_REDUCTIONS
+        fits = isinstance(body.columns, int) and body.columns <= columns
+        fits = fits and body.processor.has_thread_blocks and len(crossing) <= count
         if not fits or body.vector_axis not in body.reduced:
             raise Unfusable("they reduce different axes")
         if any(term.dtype not in (torch.float32, torch.float64) for term in crossing):

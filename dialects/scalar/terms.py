@@ -37,6 +37,8 @@ class Fold(NamedTuple):
 
     op: str
     across_rows: bool = False
+    # Whether it crosses only the rows of one segment.
+    by_segment: bool = False
 
 
 class Term:

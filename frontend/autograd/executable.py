@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from fusecut.frontend import progress, record
 from fusecut.frontend.cache import store
 from fusecut.frontend.cache.key import Key
 from fusecut.frontend.errors import NotCached
+from fusecut.pipelines.analysis import peak_memory
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.min_cut import regions
 from fusecut.pipelines.options import Options
@@ -130,12 +132,20 @@ class Executable:
 
     def replay_where_it_pays(self, options: Options) -> None:
         """Puts CUDA graphs behind `forward` and `backward`, if both only queue work on one GPU."""
-        # A pool holds its peak for good, and the copies of its results come on top: more than a budget allows.
-        if options.cuda_graphs and options.memory_budget is None:
+        if options.cuda_graphs:
             runs = self.forward, self._backward if "backward" in self.compiled.programs else None
-            self.forward, backward = replayed(self.compiled.programs, runs, self.optimized.objects)
+            budget = options.memory_budget
+            room = None if budget is None else partial(_room_beside_a_pool, self.compiled.module, budget)
+            self.forward, backward = replayed(self.compiled.programs, runs, self.optimized.objects, room)
             if backward:
                 self._backward = backward
+
+
+def _room_beside_a_pool(module: Module, budget: int, args: Sequence[Any]) -> float:
+    given = zip(signature.given(module.functions["forward"]), args)
+    sizes = {arg.attrs[attr.SIZE]: size for arg, size in given if attr.SIZE in arg.attrs}
+    knows_sizes = all(node.symbols <= sizes.keys() for function in module.functions.values() for node in function.nodes)
+    return budget - peak_memory.peak_of_a_replay(module, sizes) if knows_sizes else -1
 
 
 def _mark_absent(tangents: Sequence[Value], absent: Collection[int]) -> None:

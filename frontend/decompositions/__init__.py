@@ -12,7 +12,7 @@ from torch import _decomp
 from fusecut.dialects.facts import library
 from fusecut.dialects.facts.library import Family
 from fusecut.dialects.ir.graph import overloads
-from fusecut.frontend.decompositions import foreach, masks, moves, norms, random, reductions  # noqa: F401
+from fusecut.frontend.decompositions import foreach, masks, moves, norms, random, reductions, short_rows  # noqa: F401
 from fusecut.frontend.decompositions.rules import RULES
 
 # Ops for which PyTorch itself launches several kernels, or makes temporaries.

@@ -13,6 +13,7 @@ from fusecut.dialects.ir import expr, graph, signature
 from fusecut.dialects.ir.graph import Graph, Module, Node, Source, Value
 from fusecut.frontend.record import Compiled
 from fusecut.pipelines.analysis import peak_memory
+from fusecut.pipelines.budget import describe
 from fusecut.pipelines.options import Options
 
 _COPIES = (graph.CLONE, graph.WRITE_BACK)
@@ -113,8 +114,13 @@ def _why_not_replayed(compiled: Compiled, options: Options) -> str:
     halves = [compiled.programs[name] for name in ("forward", "backward") if name in compiled.programs]
     if not halves[0].uses_a_gpu:
         return ""
-    if not options.cuda_graphs or options.memory_budget is not None:
-        return "it has a memory budget" if options.cuda_graphs else "`cuda_graphs` is off"
+    if not options.cuda_graphs:
+        return "`cuda_graphs` is off"
+    if (
+        options.memory_budget is not None
+        and (needed := peak_memory.peak_of_a_replay(compiled.module)) > options.memory_budget
+    ):
+        return f"that takes {describe(needed)}, which is over its memory budget"
     return next(filter(None, (program.why_not_captured() for program in halves)), "")
 
 

@@ -70,6 +70,14 @@ def footprint(module: Module, sizes: Mapping[str, int] | None = None) -> Footpri
     return Footprint(timeline, sum(saved.values()))
 
 
+def peak_of_a_replay(module: Module, sizes: Mapping[str, int] | None = None) -> int:
+    """What a budget must allow for CUDA graphs: their pool holds the gradients too, and the results are copies."""
+    results = {
+        output.root for output in signature.results(module.functions["forward"]).outputs if isinstance(output, Value)
+    }
+    return footprint(module, sizes).peak_with_gradients + sum(map(_Peaks(module, sizes or {}).allocated, results))
+
+
 def allocated(value: Value, nbytes: int | None = None) -> int:
     """Bytes that the op which makes this value takes from the device's allocator."""
     if value.node is None or value.node.target in (graph.CONSTANT, graph.OFFLOAD) or not value.layout:

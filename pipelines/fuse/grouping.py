@@ -236,6 +236,13 @@ class Grouping:
         held = sum(value.nbytes for value in self.inputs(early.members) if value.node)
         return held > sum(value.nbytes for value in self.outputs(early.members))
 
+    def _only_saves_a_launch(self, first: Group, second: Group, together: float) -> bool:
+        """As for two chunks of one tensor, whose large results would then exist at once."""
+        if first.last_call == second.last_call:
+            return False
+        sizes = (sum(value.nbytes for value in self.outputs(group.members)) for group in (first, second))
+        return min(sizes) >= MAX_BYTES_DELAYED and together > 0.95 * ((first.seconds or 0) + (second.seconds or 0))
+
     def _try(self, first: Group, second: Group) -> Group | None:
         if self._holds_memory_too_long(first, second) or self.dag.would_cycle(first, second):
             return None
@@ -245,6 +252,8 @@ class Grouping:
             group.seconds = group.seconds or self.seconds(group.members)
         together = self.seconds(first.members | second.members)
         if together is None or together > (first.seconds or 0) + (second.seconds or 0):
+            return None
+        if self._only_saves_a_launch(first, second, together):
             return None
         merged = self.merge(first, second)
         assert merged is not None

@@ -26,7 +26,6 @@ from fusecut.dialects.target import Target
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
-_ORDER = (0, 2, 3, 1)
 
 
 def run(module: Module, options: Options) -> None:
@@ -37,11 +36,11 @@ def run(module: Module, options: Options) -> None:
 
 
 def _is_image(value: Value) -> bool:
-    return value.layout is not None and value.layout.opaque is None and value.layout.rank == 4
+    return value.layout is not None and value.layout.opaque is None and value.layout.rank in (3, 4)
 
 
 def _gains(node: Node, target: Target) -> bool:
-    if node.target not in facts.CONVOLUTIONS or node.arg("groups") != 1:
+    if node.target not in facts.CONVOLUTIONS:
         return False
     image = node.arg("input")
     if not _is_image(image) or not target.processor(image.layout.device).has_tensor_cores:
@@ -52,13 +51,13 @@ def _gains(node: Node, target: Target) -> bool:
 def _pools_in_any_order(node: Node) -> bool:
     """ATen's channels-last CUDA kernel for the gradient of average pooling ignores the padding."""
     op = library.about(node.target)
-    if op.family is not Family.POOLING or not op.follows_memory_format:
+    if op.family is not Family.POOLING or not op.follows_memory_format or node.result.layout.rank != 4:
         return False
     return node.target != aten.avg_pool2d_backward.default or all(size == 0 for size in node.arg("padding"))
 
 
 def _channels_last(layout: Layout) -> Layout:
-    return replace(layout, strides=dense_strides(layout.sizes, _ORDER), offset=0)
+    return replace(layout, strides=dense_strides(layout.sizes, (0, *range(2, layout.rank), 1)), offset=0)
 
 
 class _Mover:
@@ -78,6 +77,8 @@ class _Mover:
                 for image in filter(_is_image, dict.fromkeys(node.operands)):
                     builder.replace(image, self.in_layout(image, _channels_last(image.layout), node, node), [node])
                 self.move(node)
+                if node in self.convolutions and node.arg("input").layout.rank == 3:
+                    self.add_a_dimension(node)
             elif moved and not node.is_view and node.target != graph.UPDATE and not facts.why_not_fusable(node):
                 if not is_returned and (facts.kind_of(node) is Kind.POINTWISE or node.target == aten.cat.default):
                     self.move(node)
@@ -92,6 +93,23 @@ class _Mover:
         for result in filter(_is_image, node.results):
             if not result.layout.addresses_like(wanted := _channels_last(result.layout)):
                 self.traced[result], result.layout = result.layout, wanted
+
+    def add_a_dimension(self, node: Node) -> None:
+        """PyTorch makes the input of a 1-d convolution contiguous, but not that of a 2-d one over a single row."""
+
+        def as_a_row(value: Value) -> Layout:
+            *outer, length = value.layout.sizes
+            return _channels_last(replace(value.layout, sizes=(*outer, 1, length)))
+
+        firsts = {"stride": 1, "padding": 0, "dilation": 1, "output_padding": 0}
+        args = []
+        for argument, arg in zip(node.target._schema.arguments, node.args):
+            if isinstance(arg, Value) and _is_image(arg):
+                arg = self.builder.add(node, graph.VIEW, [arg], as_a_row(arg))
+            args.append([firsts[argument.name], *arg] if argument.name in firsts else arg)
+        rows = [Value(as_a_row(result)) if _is_image(result) else result for result in node.results]
+        views = [node.derive(graph.VIEW, [row], result) for row, result in zip(rows, node.results) if row is not result]
+        self.builder.expand(node, [node.derive(node.target, args, *rows), *views])
 
     def as_traced(self, value: Value, reader: Node | None) -> Value:
         assert value.node is not None

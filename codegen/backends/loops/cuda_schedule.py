@@ -26,6 +26,8 @@ MAX_TILE_TERMS = 640
 MIN_CHUNKS_IN_A_LINE = 4
 # A float32 sum takes at most this many steps in a row before it joins an outer sum.
 MAX_RUN = 512
+# Each use of these is hundreds of instructions long.
+_LONG = ("sin", "cos", "tan")
 
 
 def schedule(bodies: Sequence[Body], assumptions: Assumptions) -> list[Stage]:
@@ -35,13 +37,18 @@ def schedule(bodies: Sequence[Body], assumptions: Assumptions) -> list[Stage]:
     teams = cuda_shapes.teams_for(body, assumptions, may_split=True)
     if teams.shares == 1 and not body.crosses_rows:
         return [_reduction_stage(body, teams, assumptions)]
-    first, second = split(body, teams.shares)
-    finishing = cuda_shapes.teams_for(second, assumptions, may_split=False)
-    return [_reduction_stage(first, teams, assumptions), _reduction_stage(second, finishing, assumptions)]
+    first, *finishing = split(body, teams.shares)
+    stages = [
+        _reduction_stage(each, cuda_shapes.teams_for(each, assumptions, False), assumptions) for each in finishing
+    ]
+    return [_reduction_stage(first, teams, assumptions), *stages]
 
 
 def _pointwise(primitives: CudaPrimitives, body: Body) -> Iterator[Piece]:
     emitter, vector, crosswise = Emitter(primitives, body), body.vector_axis, crosswise_axis(body)
+    threads = body.processor.multiprocessors * cuda_shapes.THREADS_PER_MULTIPROCESSOR
+    if expr.example(body.rows) <= threads and any(term.op in _LONG for term in body.terms) and not body.packed_axis:
+        vector = crosswise = None  # there is a thread for each element, and a few threads would wait for their code
     widths = {vector: cuda_shapes.lanes_along(body, vector)} if vector else {}
     if vector and crosswise:
         rows = min(max(cuda_shapes.lanes_along(body, crosswise), 4), power_of_two(MAX_TILE_TERMS // len(body.terms)))
@@ -50,7 +57,7 @@ def _pointwise(primitives: CudaPrimitives, body: Body) -> Iterator[Piece]:
         if crosswise and box.widths[crosswise] > 1 and box.lanes > 1:
             yield _tiles(primitives, emitter, box)
         else:
-            busy = expr.example(box.units) >= body.processor.multiprocessors * cuda_shapes.THREADS_PER_MULTIPROCESSOR
+            busy = expr.example(box.units) >= threads
             steps = max(1, cuda_shapes.widest(body) // box.lanes) if busy and not crosswise else 1
             yield _elements(primitives, emitter, box, steps)
 
@@ -118,10 +125,11 @@ def _reduction_stage(body: Body, teams: Teams, assumptions: Assumptions) -> Stag
     def pieces(primitives: CudaPrimitives) -> Iterator[Piece]:
         widths = {body.vector_axis: teams.lanes} if body.vector_axis else {}
         along = boxes(body.reduced, widths, body.vector_axis)
-        for box in boxes(body.kept, widths, body.vector_axis):
+        rows = {axis: size for axis, size in body.kept.items() if axis not in body.segments}
+        for box in boxes(rows, widths, body.vector_axis):
             reduction = _Reduction(primitives, body, teams, box, along, assumptions)
             if body.crosses_rows:
-                yield Piece(teams.shares, reduction.emit_crossing)
+                yield Piece(teams.shares * expr.product(body.segment_axes.values()), reduction.emit_crossing)
             else:
                 yield Piece(expr.ceildiv(box.units, teams.teams), reduction.emit)
 
@@ -163,9 +171,10 @@ class _Reduction:
                 steps.append(Step(box.at(self.indices, unit), box.lanes, valid))
         return steps
 
-    def reduce_row(self, number: Size, member: Size, held: Sequence[Step]) -> list[Step]:
+    def reduce_row(self, number: Size, member: Size, held: Sequence[Step], segment: Point) -> list[Step]:
+        """Takes the row's number within its segment, and where that is."""
         unit, valid = self.indices.clamped(number, self.box.units)
-        point = self.box.at(self.indices, unit)
+        point = dict(segment) | self.box.at(self.indices, unit)
         steps = [Step(point | dict(s.point), s.lanes * self.box.lanes, self.builder.both(valid, s.valid)) for s in held]
         walk: Callable[[Pass, list[Val], Visit], list[Val]] = partial(self.walk, point, member, valid)
         if self.teams.in_registers:
@@ -180,9 +189,8 @@ class _Reduction:
 
     def emit(self, workgroup: Size) -> None:
         team, member = self.position()
-        self.reduce_row(
-            workgroup * self.teams.teams + team, member, self.steps(member) if self.teams.in_registers else []
-        )
+        held = self.steps(member) if self.teams.in_registers else []
+        self.reduce_row(workgroup * self.teams.teams + team, member, held, {})
 
     def turn(self, point: Point) -> Size:
         """Where to start on a misaligned row, wrapping at its end, so that a warp stores whole sectors."""
@@ -229,9 +237,11 @@ class _Reduction:
         team, member = self.position()
         held, emitter = self.steps(member), self.emitter
         cells = [(term, k) for term in self.body.reductions if term.data.across_rows for k in range(len(held))]
+        segment = self.indices.unflatten(workgroup, self.body.segment_axes | {SHARE: self.teams.shares})
+        share = segment.pop(SHARE)
 
         def next_rows(group: Size, state: list[Val]) -> list[Val]:
-            steps = self.reduce_row(group * self.teams.teams + team, member, held)
+            steps = self.reduce_row(group * self.teams.teams + team, member, held, segment)
             return [
                 self.row.fold(term, running, [emitter.value(term.args[0], steps[k].point)], [steps[k]])
                 for (term, k), running in zip(cells, state)
@@ -239,7 +249,7 @@ class _Reduction:
 
         start = [self.row.start([term], held[k].lanes)[0] for term, k in cells]
         groups = expr.ceildiv(self.box.units, self.teams.teams)
-        totals = self.indices.loop((workgroup, groups, self.teams.shares), start, next_rows)
+        totals = self.indices.loop((share, groups, self.teams.shares), start, next_rows)
         for (term, k), total in zip(cells, self.join([term for term, _ in cells], totals, members=False)):
             emitter.bind(term, held[k].point, total)
         writes = self.indices.below(team, 1) if self.teams.teams > 1 else None

@@ -34,6 +34,9 @@ MIN_SPLIT_STEPS = 8
 # sums. These are the threads of one, and of a multiprocessor, for few and for many running sums in each thread.
 LIGHT_CROSSING, HEAVY_CROSSING = (384, 768), (192, 576)
 MAX_CROSSING_TEAM = 256
+# With more running sums for each column, a thread takes fewer columns.
+MAX_WIDE_CROSSINGS = 4
+MAX_WAVES = 4
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,8 @@ def teams_for(body: Body, assumptions: Assumptions, may_split: bool) -> Teams:
     along_rows = body.vector_axis in body.reduced
     if not along_rows and not body.packed_axis and lanes * len(body.reductions) > REGISTER_ELEMENTS:
         lanes = min(lanes, 4)
+    if sum(term.data.across_rows for term in body.reductions) > MAX_WIDE_CROSSINGS and not body.packed_axis:
+        lanes = min(lanes, 4)
     loads = [access for access in _large(body) if access.op == "load"]
     step_bytes = lanes * max(1, sum(load.dtype.itemsize for load in loads))
     unroll = min(16, power_of_two(BYTES_IN_FLIGHT // step_bytes))
@@ -134,7 +139,20 @@ def teams_for(body: Body, assumptions: Assumptions, may_split: bool) -> Teams:
         threads, resident = LIGHT_CROSSING if sums <= MAX_LANES else HEAVY_CROSSING
         teams = max(1, threads // members)
         workgroups = multiprocessors * max(1, resident // (members * teams))
+        if body.segments:
+            return Teams(lanes, members, teams, True, 1, _shares_of_a_segment(body, assumptions, workgroups, teams))
         groups = -(-assumptions.most(body.rows, workgroups * teams, floor=1024) // teams)
         return Teams(lanes, members, teams, True, 1, groups)
     members = next((size for size in LOOPED_TEAMS[lanes > 1 :] if columns >= size * unroll * 2), THREADS)
     return Teams(lanes, members, 1, False, unroll, shares(members))
+
+
+def _shares_of_a_segment(body: Body, assumptions: Assumptions, resident: int, teams: int) -> int:
+    """The fewest with which the last wave of workgroups leaves little of the device idle."""
+    segments = assumptions.most(expr.product(body.segment_axes.values()), MAX_WAVES * resident)
+    rows = assumptions.most(
+        expr.product(size for axis, size in body.kept.items() if axis not in body.segments), 1 << 16
+    )
+    most = max(1, rows // (teams * MIN_SPLIT_STEPS))
+    choices = (min(most, max(1, waves * resident // segments)) for waves in range(1, MAX_WAVES + 1))
+    return max(choices, key=lambda shares: min(0.85, segments * shares / resident / -(-segments * shares // resident)))

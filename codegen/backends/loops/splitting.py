@@ -29,31 +29,43 @@ class _Shared(Body):
         return self.whole.vector_axis
 
 
-def split(body: Body, shares: int) -> tuple[Body, Body]:
-    """Splits the reductions across rows if there are any, else those along them."""
+def split(body: Body, shares: int) -> list[Body]:
+    """Splits the reductions across rows if there are any, else those along them. Each segment has `shares`.
+
+    The first body is followed by one for each level of results.
+    """
     across = body.crosses_rows
-    level, axes = (Level.COLUMN, body.reduced) if across else (Level.ROW, body.kept)
-    axes = _innermost(axes, body.vector_axis)
-    sizes = [shares, *axes.values()]
-    offset = expr.dot([expr.symbol(axis) for axis in (SHARE, *axes)], dense_strides(sizes))
+    axes = _innermost(body.reduced if across else body.kept, body.vector_axis)
+    levels = (Level.COLUMN, Level.SEGMENT) if across else (Level.ROW,)
+    # The workgroups of a segment are neighbours.
+    by_segment: dict[str, Size] = body.segment_axes | {SHARE: shares}
+    in_all = {SHARE: expr.product(by_segment.values())}
 
     buffers, partials = list(body.buffers), []
     folded: dict[Term, Term] = {}
     for term in body.reductions:
         if term.data.across_rows is across:
-            address = Address(len(buffers), offset)
-            buffers.append(Layout.contiguous([expr.product(sizes)], term.dtype, body.device))
-            partials.append(Store(terms.make("store", term.dtype, (term,), address), level))
-            load = terms.make("load", term.dtype, (), address)
+            written, read = (_dense(len(buffers), each | axes) for each in (in_all, by_segment))
+            buffers.append(Layout.contiguous([expr.product((in_all | axes).values())], term.dtype, body.device))
+            partials.append(Store(terms.make("store", term.dtype, (term,), written), levels[0]))
+            load = terms.make("load", term.dtype, (), read if term.data.by_segment else written)
             folded[term] = terms.make("reduce", term.dtype, (load,), Fold(term.data.op))
 
-    last = [store for store in body.stores if store.level is level]
-    new = terms.rewrite([store.term for store in last], lambda term: folded.get(term, term))
     kept = body.kept if across else {SHARE: shares} | body.kept
-    others = [store for store in body.stores if store.level is not level]
-    first = _Shared(kept, body.reduced, (*others, *partials), tuple(buffers), body.device, body.processor, body)
-    stores = tuple(Store(new[store.term], Level.ROW, store.combine) for store in last)
-    return first, Body(axes, {SHARE: shares}, stores, tuple(buffers), body.device, body.processor)
+    stores = (*(store for store in body.stores if store.level not in levels), *partials)
+    shared = (tuple(buffers), body.device, body.processor)
+    bodies: list[Body] = [_Shared(kept, body.reduced, stores, *shared, body, segments=body.segments)]
+    for level in levels:
+        if last := [store for store in body.stores if store.level is level]:
+            new = terms.rewrite([store.term for store in last], lambda term: folded.get(term, term))
+            stores = tuple(Store(new[store.term], Level.ROW, store.combine) for store in last)
+            outer, summed = (body.segment_axes, shares) if level is Level.SEGMENT else ({}, in_all[SHARE])
+            bodies.append(Body(outer | axes, {SHARE: summed}, stores, *shared))
+    return bodies
+
+
+def _dense(buffer: int, axes: Mapping[str, Size]) -> Address:
+    return Address(buffer, expr.dot(list(map(expr.symbol, axes)), dense_strides(list(axes.values()))))
 
 
 def _innermost(axes: Mapping[str, Size], last: str | None) -> dict[str, Size]:

@@ -123,7 +123,7 @@ def _specialized(body: Body, sizes: Mapping[str, Size], skews: Mapping[int, Size
     new = terms.rewrite([store.term for store in body.stores], change)
     stores = tuple(replace(store, term=new[store.term]) for store in body.stores)
     buffers = tuple(layout and layout.at(skews.get(number, 0)) for number, layout in enumerate(body.buffers))
-    return Body(kept, reduced, stores, buffers, body.device, body.processor)
+    return replace(body, kept=kept, reduced=reduced, stores=stores, buffers=buffers)
 
 
 def magnitudes(bodies: Sequence[Body]) -> list[Size]:

@@ -3,10 +3,12 @@
     mask = (keys <= queries).expand(batch, 1, n, n)
     sdpa(q, repeat(k), repeat(v), attn_mask=mask)       ->      sdpa(q, k, v, is_causal=True, enable_gqa=True)
 
-Written-out attention becomes the library's call too.
+Written-out attention becomes the library's call too. Inside a checkpoint, only a mask that comes from outside is read.
 """
 
 from __future__ import annotations
+
+from collections import Counter
 
 import torch
 from torch import fx
@@ -14,44 +16,69 @@ from torch import fx
 from fusecut.frontend.errors import Refused
 from fusecut.frontend.rewrites.attention.choice import is_always_generated
 from fusecut.frontend.rewrites.attention.library_calls import Rewriter, chooses_kernels
-from fusecut.frontend.rewrites.attention.matching import Match, Refuse, find_matches, has_candidates
+from fusecut.frontend.rewrites.attention.matching import Match, Refuse, find_given_masks, find_matches, has_candidates
 from fusecut.frontend.rewrites.attention.reading import MaskReading
 from fusecut.frontend.rewrites.context import Context
 from fusecut.frontend.rewrites.dynamo_graph import bodies_of, copy_of, hint
 from fusecut.frontend.rewrites.effects import Effects
+from fusecut.frontend.torch_compat import HOPS
 
 
 def run(gm: fx.GraphModule, context: Context) -> None:
+    checkpoints = _checkpoints(gm.graph)
     for node in gm.graph.nodes:
-        if any(has_candidates(body.graph) for body in bodies_of(node)):
-            context.refuse(node, "attention inside a checkpoint, region or other subgraph stays as it is written")
-    if not has_candidates(gm.graph):
+        if node not in checkpoints and any(has_candidates(body.graph) for body in bodies_of(node)):
+            context.refuse(node, "attention inside a region or other subgraph stays as it is written")
+    if not checkpoints and not has_candidates(gm.graph):
         return
-    effects = Effects(gm.graph)
-    matches = _matches(gm.graph, effects, context, context.refuse)
-    if context.masks is None and matches:
+    scopes = _scopes(gm.graph, context, context.refuse)
+    if context.masks is None and any(matches for _, matches in scopes):
         _read_masks(copy_of(gm).graph, context)
-    rewriter = Rewriter(effects, context.refuse)
-    for match, pattern in zip(matches, context.patterns, strict=True):
-        try:
-            rewriter.rewrite(match, pattern)
-        except Refused as reason:
-            context.refuse(match.result, reason)
-    rewriter.finish()
+    patterns = iter(context.patterns)
+    for effects, matches in scopes:
+        rewriter = Rewriter(effects, context.refuse)
+        for match, pattern in zip(matches, patterns):
+            try:
+                rewriter.rewrite(match, pattern)
+            except Refused as reason:
+                context.refuse(match.result, reason)
+        rewriter.finish()
 
 
-def _matches(graph: fx.Graph, effects: Effects, context: Context, refuse: Refuse) -> list[Match]:
-    """Less those that `generate-attention` will take whatever their masks hold."""
-    options, target = context.options, context.target
-    found = find_matches(graph, effects, options.eager_random, refuse)
-    if "generate-attention" in options.without or chooses_kernels(effects.switches):
-        return found
-    return [match for match in found if match.keeps_eagers_kernel or not is_always_generated(match, target)]
+def _checkpoints(graph: fx.Graph) -> dict[fx.Node, fx.Graph]:
+    """The checkpoints with attention, and their bodies. A policy for selective checkpointing names the user's ops."""
+    calls = graph.find_nodes(op="call_function", target=HOPS.tag_activation_checkpoint)
+    uses = Counter(body for node in graph.nodes for body in bodies_of(node))
+    plain = {call: bodies_of(call)[0] for call in calls if "context_fn" not in call.kwargs}
+    return {
+        call: body.graph
+        for call, body in plain.items()
+        if uses[body] == 1 and "_checkpoint_context_fn" not in body.meta and has_candidates(body.graph)
+    }
+
+
+def _scopes(graph: fx.Graph, context: Context, refuse: Refuse) -> list[tuple[Effects, list[Match]]]:
+    """The matches of the graph and of each checkpoint, less those that are generated whatever their masks hold."""
+    options, outer = context.options, Effects(graph)
+    scopes = [(outer, find_matches(graph, outer, options.eager_random, refuse))]
+    chooses = chooses_kernels(outer.switches)
+    for call, body in () if chooses else _checkpoints(graph).items():
+        if not chooses_kernels((inner := Effects(body)).switches):
+            scopes.append((inner, find_given_masks(call, body, outer, inner, options.eager_random)))
+    if "generate-attention" in options.without or chooses:
+        return scopes
+    return [
+        (
+            effects,
+            [match for match in found if match.keeps_eagers_kernel or not is_always_generated(match, context.target)],
+        )
+        for effects, found in scopes
+    ]
 
 
 def _read_masks(graph: fx.Graph, context: Context) -> None:
     """`graph` is a copy that no rewrite edits, whose ops make the masks again before later calls."""
-    matches = _matches(graph, Effects(graph), context, lambda node, reason: None)
+    matches = [match for _, found in _scopes(graph, context, lambda node, reason: None) for match in found]
     has_data = not any(isinstance(value, torch._subclasses.FakeTensor) for value in context.inputs)
     context.masks = MaskReading([match.to_read for match in matches], context.has_variants and has_data)
     with torch._subclasses.fake_tensor.unset_fake_temporarily():

@@ -71,5 +71,5 @@ def is_always_generated(match: Match, target: Target) -> bool:
     if not all(isinstance(length, int) for length in match.lengths):  # cuDNN plans for each new length, for 150 ms
         return True
     # A mask that is made from data is seldom causal, and reading it would wait for the device before each call.
-    is_data = match.mask is not None and dependence(recipe(match.mask.node)) is Dependence.DATA
+    is_data = match.mask_to_read is not None and dependence(recipe(match.mask_to_read.node)) is Dependence.DATA
     return is_data and not match.has_dropout and max(hint(query[-1]), hint(value[-1])) <= _MAX_NARROW_SIZE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import PurePath
 from typing import Any
@@ -34,6 +35,8 @@ class Match:
     # The tensor that is applied to the scores, and the part of it that can be read before the graph runs.
     applied: fx.Node | None = None
     mask: Mask | None = None
+    # The same mask outside the checkpoint that holds the attention, if one does.
+    outside: Mask | None = None
     # Where `mask` is only a part: the bias that it selects from or is added to.
     bias: fx.Node | None = None
     # The score that replaces a dropped key's. None if the mask is added.
@@ -63,17 +66,21 @@ class Match:
         return hint(example(self.dropout)) != 0
 
     @property
+    def mask_to_read(self) -> Mask | None:
+        return self.outside or self.mask
+
+    @property
     def has_a_mask_for_tracing(self) -> bool:
         """transformers builds every mask while it is traced. In eager it leaves out one that is causal or all true."""
-        if self.mask is None or self.bias is not None or self.is_written_out:
+        if self.mask_to_read is None or self.bias is not None or self.is_written_out:
             return False
-        sources = filter(None, (source_of(node.stack_trace) for node in recipe(self.mask.node)))
+        sources = filter(None, (source_of(node.stack_trace) for node in recipe(self.mask_to_read.node)))
         return any(PurePath(source.file).match("transformers/masking_utils.py") for source in sources)
 
     @property
     def to_read(self) -> ToRead:
         return ToRead(
-            self.mask, self.is_written_out, same(self.lengths[0], 1), self.has_dropout, self.keeps_eagers_kernel
+            self.mask_to_read, self.is_written_out, same(self.lengths[0], 1), self.has_dropout, self.keeps_eagers_kernel
         )
 
     def mask_of(self, node: Any, effects: Effects, negated: bool = False) -> Mask | None:
@@ -111,6 +118,22 @@ def find_matches(graph: fx.Graph, effects: Effects, eager_random: bool, refuse: 
             refuse(node, reason)
         else:
             matches += [match] if match else []
+    return matches
+
+
+def find_given_masks(call: fx.Node, body: fx.Graph, outer: Effects, inner: Effects, eager_random: bool) -> list[Match]:
+    """The library's calls in a checkpoint whose masks are its arguments, and can be read before the graph."""
+    given = dict(zip(body.find_nodes(op="placeholder"), call.args[1:], strict=True))
+    matches = []
+    for node in body.nodes:
+        if op_name(node) == "scaled_dot_product_attention":
+            with suppress(Refused):
+                match = library_call(node)
+                match.mask = match.mask_of(match.applied, inner)
+                match.outside = match.mask_of(given.get(match.applied), outer)
+                match.keeps_eagers_kernel = eager_random and match.has_dropout
+                if match.mask and match.outside and (not match.keeps_eagers_kernel or match.has_a_mask_for_tracing):
+                    matches.append(match)
     return matches
 
 
