@@ -66,15 +66,15 @@ def inverse(order):
 
 
 INDICES = {
-    "a sort's order": (lambda order: order, 24, 0),
-    "its inverse": (inverse, 24, 0),
-    "its quotient": (lambda order: order // 4, 6, 0),
-    "another sort of it": (lambda order: order.argsort().div(12, rounding_mode="floor"), 2, 0),
-    "a quotient that leaves rows out": (lambda order: order // 4, 7, 1),
-    "an uneven quotient": (lambda order: order // 5, 5, 1),
+    "a sort's order": (lambda order: order, 72, 0),
+    "its inverse": (inverse, 72, 0),
+    "its quotient": (lambda order: order // 4, 18, 0),
+    "another sort of it": (lambda order: order.argsort().div(12, rounding_mode="floor"), 6, 0),
+    "a quotient that leaves rows out": (lambda order: order // 4, 19, 1),
+    "an uneven quotient": (lambda order: order // 5, 15, 1),
     "a remainder": (lambda order: order % 6, 6, 1),
-    "a part": (lambda order: order[1:], 24, 1),
-    "no inverse": (lambda order: torch.zeros_like(order).index_put([order], order.flip(0) // 2), 24, 1),
+    "a part": (lambda order: order[1:], 72, 1),
+    "no inverse": (lambda order: torch.zeros_like(order).index_put([order], order.flip(0) // 2), 72, 1),
 }
 
 
@@ -85,7 +85,7 @@ def test_a_gather_by_a_permutation_has_a_gather_as_its_gradient(device, name):
     def fn(x, keys):
         return x.sin()[index(keys.sort().indices)].cos()
 
-    assert scatters(check(fn, lambda: (noise(device, rows, 8, grad=True), noise(device, 24)), tolerance=1e-5)) == count
+    assert scatters(check(fn, lambda: (noise(device, rows, 8, grad=True), noise(device, 72)), tolerance=1e-5)) == count
 
 
 @pytest.mark.parametrize(("experts", "dtype"), [(16, torch.uint8), (300, torch.int16), (None, torch.int64)])

@@ -19,13 +19,15 @@ from fusecut.dialects.builder import Builder
 from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.facts import Kind, library
 from fusecut.dialects.facts.library import Family
-from fusecut.dialects.ir import graph
+from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Module, Node, Value
 from fusecut.dialects.ir.layout import Layout, dense_strides
 from fusecut.dialects.target import Target
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
+# On an H100, grouped convolutions gained with small windows, and lost an eighth with one of 128 elements.
+_MAX_GROUPED_WINDOW = 49
 
 
 def run(module: Module, options: Options) -> None:
@@ -45,7 +47,9 @@ def _gains(node: Node, target: Target) -> bool:
     image = node.arg("input")
     if not _is_image(image) or not target.processor(image.layout.device).has_tensor_cores:
         return False
-    return image.layout.dtype in HALVES and image.layout.numel != 0
+    window = expr.example(expr.product(node.arg("weight").layout.sizes[2:]))
+    is_wide = node.arg("groups") != 1 and window > _MAX_GROUPED_WINDOW
+    return image.layout.dtype in HALVES and image.layout.numel != 0 and not is_wide
 
 
 def _pools_in_any_order(node: Node) -> bool:
