@@ -2,9 +2,10 @@
 
 !t = !torch.vtensor<[64,64],f32>
 
-// Only the marked value leaves.
+// Only the marked value leaves, and as soon as its storage is made.
 // CHECK-LABEL: @forward
-// CHECK: %[[A:.*]] = torch.aten.sin
+// CHECK: %[[S:.*]] = torch.aten.sin
+// CHECK-NEXT: %[[A:.*]] = "fusecut.view"(%[[S]])
 // CHECK-NEXT: %[[H:.*]] = "fusecut.offload"(%[[A]])
 // CHECK: %[[B:.*]] = torch.aten.cos
 // CHECK: %[[D:.*]] = "fusecut.arrived"(%[[H]], %[[A]])
@@ -14,7 +15,8 @@ func.func @forward(%x: !t {fusecut.layout = "device=cuda:0"}) -> (!t, !t, !t) at
   %a = torch.aten.sin %x {fusecut.layout = ["device=cuda:0"]} : !t -> !t
   %b = torch.aten.cos %a {fusecut.layout = ["device=cuda:0"]} : !t -> !t
   %c = torch.aten.exp %b {fusecut.layout = ["device=cuda:0"]} : !t -> !t
-  return %c, %a, %b : !t, !t, !t
+  %v = "fusecut.view"(%a) {fusecut.layout = ["device=cuda:0"]} : (!t) -> !t
+  return %c, %v, %b : !t, !t, !t
 }
 
 // CHECK-LABEL: @backward

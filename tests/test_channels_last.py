@@ -43,6 +43,18 @@ def test_one_dimension_and_groups(device):
     assert all(order[-1] == 1 and len(order) == 4 for order in image_orders(observed))
 
 
+def test_groups_with_a_wide_window_stay_as_they_are(device):
+    def fn(x, weight):
+        return F.conv2d(F.conv2d(x, weight, groups=2).relu(), weight, groups=2).sin()
+
+    shapes = (2, 4, 16, 16), (4, 2, 8, 8)
+    with every_rewrite():
+        observed = check(
+            fn, lambda: [(noise(device, *each).half() / 8).requires_grad_() for each in shapes], tolerance=4e-2
+        )
+    assert image_orders(observed) == {(0, 1, 2, 3)}
+
+
 def test_float32_stays_as_it_is(device):
     assert image_orders(check(network, arguments(device), tolerance=2e-3)) == {(0, 1, 2, 3)}
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache
+from functools import cache, partial
 from types import CodeType
 from typing import TypeAlias
 
@@ -118,7 +118,12 @@ def dot(left: Iterable[Size], right: Iterable[Size]) -> Size:
 
 
 def evaluate(size: Size, values: Mapping[str, int]) -> int:
-    return size if isinstance(size, int) else eval(_code(size), {"math": math, "__builtins__": _BUILTINS}, values)
+    return size if isinstance(size, int) else eval(_code(size), _SCOPE, values)
+
+
+def evaluator(sizes: Iterable[Size]) -> Callable[[Mapping[str, int]], list[int]]:
+    """Evaluates them all at once, which is faster than one at a time."""
+    return partial(eval, compile(repr(list(sizes)), "<fusecut sizes>", "eval"), _SCOPE)
 
 
 @cache
@@ -128,6 +133,7 @@ def _code(size: Expr) -> CodeType:
 
 _BUILTINS: dict[str, Callable[..., float]] = {f.__name__: f for f in (min, max, abs, round, int, float)}
 _BUILTINS["within"] = lambda size, limit: min(max(size, 0), limit - 1)
+_SCOPE = {"math": math, "__builtins__": _BUILTINS}
 
 
 def example_values(names: Iterable[str]) -> dict[str, int]:

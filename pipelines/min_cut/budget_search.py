@@ -37,17 +37,19 @@ FinishedPeak = Callable[[Module], int]
 def plan_within(
     budget: int, costs: Costs, default: Plan, whole: Module, finished_peak: FinishedPeak, offload: bool
 ) -> Plan:
-    search, unsaved = _Search(costs, whole, finished_peak), 0
+    search = _Search(costs, whole, finished_peak)
+    # What the last plan that was tried holds beyond its saved values: without copies, and with them.
+    unsaved = {False: 0, True: 0}
     for number, candidate in enumerate(BudgetPlans(costs, default)):
         search.candidates.append(candidate)
         for choice in [_Choice(number), *([search.offloading(number, offloading.hidden)] if offload else [])]:
             # The passes are slow, so two optimistic bounds come first. One is that recomputing more frees only what it
             # no longer saves.
-            saved = candidate.saved - (gone := search.moved(choice))
-            if candidate.estimate - gone <= budget and (unsaved + saved) * _SLACK <= budget:
+            saved, copies = search.kept(choice), bool(choice.offloaded)
+            if candidate.estimate - search.moved(choice) <= budget and (unsaved[copies] + saved) * _SLACK <= budget:
                 if search.peak(choice) <= budget:
                     return search.with_fewer_copies(choice, budget)
-                unsaved = unsaved if choice.offloaded else search.peak(choice) - saved
+                unsaved[copies] = search.peak(choice) - saved
     for choice in (last := search.last_resorts(offload)):
         if search.kept(choice) * _SLACK <= budget and search.peak(choice) <= budget:
             return search.with_fewer_copies(choice, budget)
@@ -64,7 +66,7 @@ class _Search:
     def __init__(self, costs: Costs, whole: Module, finished_peak: FinishedPeak) -> None:
         self.costs, self.whole, self.finished_peak = costs, whole, finished_peak
         self.candidates: list[Candidate] = []
-        self.peak, self.cut = cache(self._peak), cache(self._cut)
+        self.peak, self.cut, self.plan = cache(self._peak), cache(self._cut), cache(self._plan)
 
     def _cut(self, number: int, row_chunks: int) -> Plan:
         """What is made in chunks cannot be saved."""
@@ -77,7 +79,7 @@ class _Search:
     def offloading(self, number: int, choose: Callable[[Costs, Plan], list[Value]], row_chunks: int = 0) -> _Choice:
         return _Choice(number, tuple(choose(self.costs, self.cut(number, row_chunks))), row_chunks)
 
-    def plan(self, choice: _Choice) -> Plan:
+    def _plan(self, choice: _Choice) -> Plan:
         return offloading.with_offloaded(self.costs, self.cut(choice.candidate, choice.row_chunks), choice.offloaded)
 
     def moved(self, choice: _Choice) -> int:

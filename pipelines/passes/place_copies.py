@@ -59,16 +59,22 @@ def _arrived(builder: Builder, copy: Node, before: Node | None) -> Value:
 def _offload(forward: Graph, positions: list[int], target: Target) -> None:
     ops, starts = [*forward.nodes, None], _starts(forward.nodes, target)
     number = {node: place for place, node in enumerate(forward.nodes)}
-    ready = sorted((number.get(forward.outputs[position].node, -1) + 1, position) for position in positions)
-    link_is_free = 0.0
+    ready = sorted((number.get(forward.outputs[position].root.node, -1) + 1, position) for position in positions)
+    link_is_free, views = 0.0, []
     with Builder(forward) as builder:
         for count, (place, position) in enumerate(ready):
-            value = forward.outputs[position]
+            value = given = forward.outputs[position]
+            if given.node and given.node.is_view:  # `order` leaves a view that is only returned until the end
+                view = given.node.derive(graph.VIEW, [given.root], given.layout.at(given.offset))
+                value = builder.insert(view, ops[place]).result
+                views.append(given.node)
             host, source = Value(replace(value.layout.at(0), device="cpu")), value.node and value.node.source
             copy = builder.insert(Node(graph.OFFLOAD, [value], [host], source=source), ops[place])
             link_is_free = max(link_is_free, starts[place]) + _copy_seconds(value, target)
             latest = ready[count + MAX_UNDER_WAY][0] if count + MAX_UNDER_WAY < len(ready) else len(ops) - 1
             builder.set_result(position, _arrived(builder, copy, ops[min(bisect_left(starts, link_is_free), latest)]))
+        for view in views:
+            builder.erase_if_unused(view)
 
 
 def _fetch(backward: Graph, target: Target) -> None:

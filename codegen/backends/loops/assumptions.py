@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 from fusecut.codegen.backends.loops.tiling import power_of_two
@@ -40,8 +41,14 @@ class Assumptions:
         """Whether 32-bit arithmetic can hold `size`."""
         return self._ask(size, lambda value: abs(value) < _NARROW_LIMIT)
 
+    @cached_property
+    def _guarded_sizes(self) -> Callable[[Mapping[str, int]], list[int]]:
+        return expr.evaluator(size for size, _, _ in self.guards)
+
     def hold_for(self, values: Mapping[str, int]) -> bool:
-        return all(question(expr.evaluate(size, values)) == answer for size, question, answer in self.guards)
+        """Nothing more may be asked after this."""
+        pairs = zip(self._guarded_sizes(values), self.guards, strict=True)
+        return all(question(size) == answer for size, (_, question, answer) in pairs)
 
 
 class NoAssumptions(Assumptions):

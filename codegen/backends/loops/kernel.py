@@ -62,6 +62,7 @@ class Variants:
         self.device = torch.device(bodies[0].device)
         self.architecture = compiler.architecture(self.device.type, target)
         self.made: dict[tuple[int, ...], list[Variant]] = {}
+        self.binders: dict[tuple[Variant, int], launch.Binder] = {}
         self.warned = False
         # The last launch that was bound, by the kernels that can share it, and its sizes. Equal layers bind once.
         self.latest: dict[tuple, tuple[tuple, Callable[..., bool]]] = {}
@@ -75,9 +76,18 @@ class Variants:
             variant = next((variant for variant in made if variant.serves(values)), None)
             if variant is None:
                 made.append(variant := self.make(values, misaligned))
+        return variant
+
+    def submit(self, variant: Variant) -> None:
         for dispatch in variant.dispatches:
             compiler.submit(dispatch.source, self.architecture)
-        return variant
+
+    @compiler.stopping_on_ctrl_c()
+    def load(self, variant: Variant, arity: int, misaligned: tuple[int, ...]) -> launch.Binder:
+        self.submit(variant)
+        elements = sum(body.rows * body.columns for body in self.bodies)
+        binder = launch.binder(variant, self.device, self.architecture, arity, elements, misaligned)
+        return self.binders.setdefault((variant, arity), binder)
 
 
 @lru_cache(maxsize=4096)
@@ -128,7 +138,7 @@ class Kernel:
         if self.variants.device.type == "cpu":
             compiler.submit(launch.parallel_for_source(), "cpu")
         if not self.variants.made:
-            self.variants.serving(expr.example_values(self.symbols))
+            self.variants.submit(self.variants.serving(expr.example_values(self.symbols)))
 
     def __call__(self, *args: Any) -> None:
         run = self.bound.get(args[self.arity :]) or self._bind(args, ())
@@ -161,24 +171,19 @@ class Kernel:
         self.bound[key] = run
         return run
 
-    @compiler.stopping_on_ctrl_c()
     def _launch_for(self, sizes: tuple, skews: tuple[tuple[int, int], ...]) -> Callable[..., bool]:
         variants = self.variants
         values = dict(zip(self.symbols, sizes)) | {skew_symbol(buffer): skew for buffer, skew in skews}
         misaligned = tuple(buffer for buffer, _ in skews)
         variant = variants.serving(values, misaligned)
-        elements = sum(expr.evaluate(body.rows * body.columns, values) for body in variants.bodies)
-        where = f"in the kernel for {self.source}" if self.source else "in a fused kernel"
         try:
-            run = launch.bind(
-                variant, variants.device, variants.architecture, self.arity, values, elements, misaligned, where
-            )
+            bind = variants.binders.get((variant, self.arity)) or variants.load(variant, self.arity, misaligned)
         except compiler.CompileError as error:
-            run = self._give_up(error)
-        else:
-            _dump(variant, variants.architecture)
-        return run
+            return self._give_up(error)
+        _dump(variant, variants.architecture)
+        return bind(values, f"in the kernel for {self.source}" if self.source else "in a fused kernel")
 
+    @compiler.stopping_on_ctrl_c()
     def _give_up(self, error: compiler.CompileError) -> Callable[..., bool]:
         try:
             compiler.wait(launch.parallel_for_source(), "cpu")

@@ -5,9 +5,9 @@ from __future__ import annotations
 import ctypes
 import platform
 from collections.abc import Callable, Collection, Mapping
-from functools import cache, lru_cache
+from functools import cache
 from importlib.resources import files
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -16,6 +16,7 @@ from fusecut.codegen.backends.loops.interface import ERROR_WORD, Dispatch, Scala
 from fusecut.codegen.backends.loops.variants import Variant
 from fusecut.codegen.iree import compiler
 from fusecut.dialects.ir import expr
+from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.scalar import indexing
 from fusecut.runtime import cpu, cuda
 
@@ -27,6 +28,9 @@ ERRORS = {
     indexing.INDEX_RUNTIME_ERROR: (RuntimeError, "index is out of bounds"),
     indexing.ZERO_DIVISION: (RuntimeError, "ZeroDivisionError"),
 }
+# Takes the values of the size symbols and skews, and the place that errors name. Its result takes the group's operands
+# and results. That does nothing, and returns False, if a buffer that is not listed as misaligned is so.
+Binder: TypeAlias = Callable[[Mapping[str, int], str], Callable[..., bool]]
 
 
 @cache
@@ -53,60 +57,48 @@ def _raise(code: int, where: str) -> None:
     raise error(f"{message} {where}")
 
 
-@lru_cache(maxsize=4096)
-def _compiled(text: str) -> Any:
-    return compile(text, "<fusecut launch>", "exec")
-
-
-def bind(
-    variant: Variant,
-    device: torch.device,
-    architecture: str,
-    arity: int,
-    values: Mapping[str, int],
-    elements: int,
-    misaligned: Collection[int],
-    where: str,
-) -> Callable[..., bool]:
-    """A function of the group's `arity` operands and results. It does nothing, and returns False, unless the buffers
-    that are not listed as `misaligned` are aligned. The skews of the others are among `values`."""
-    values = variant.symbol_values(values)
-    scope: dict[str, Any] = {"empty": torch.empty, "device": device, "Word": ctypes.c_int32, "where": where}
+def binder(
+    variant: Variant, device: torch.device, architecture: str, arity: int, elements: Size, misaligned: Collection[int]
+) -> Binder:
+    """The code is written once here, as a job with varying lengths binds every kernel again at each step."""
+    scope: dict[str, Any] = {"empty": torch.empty, "device": device, "Word": ctypes.c_int32}
     scope |= {"address_of": ctypes.addressof, "fail": _raise, "threads": torch.get_num_threads}
     bound = dict.fromkeys(buffer for dispatch in variant.dispatches for buffer in dispatch.bindings)
     tensors = [buffer for buffer in bound if 0 <= buffer < arity]
+    sizes: dict[Size, str] = {}
 
     def constant(value: object) -> str:
         scope[name := f"c{len(scope)}"] = value
         return name
 
+    def size(value: Size) -> str:
+        return sizes.setdefault(value, f"n{len(sizes)}")
+
     lines = [f"p{b} = a{b}.data_ptr()" + (f" & {-ALIGNMENT}" if b in misaligned else "") for b in tensors]
     if variant.generator.is_gpu:
         lines.append(f"if ({' | '.join(f'p{buffer}' for buffer in tensors)}) & {ALIGNMENT - 1}: return False")
     for buffer, workspace in enumerate(variant.workspaces, arity):
-        size = constant(expr.evaluate(workspace.size, values))
-        lines.append(f"a{buffer} = empty({size}, dtype={constant(workspace.dtype)}, device=device)")
+        lines.append(f"a{buffer} = empty({size(workspace.size)}, dtype={constant(workspace.dtype)}, device=device)")
         lines.append(f"p{buffer} = a{buffer}.data_ptr()")
     if ERROR_WORD in bound:
         lines.append("error = Word()")
     for dispatch in variant.dispatches:
-        workgroups = expr.evaluate(dispatch.workgroups, values)
-        arguments = [constant(workgroups)]
+        arguments = [workgroups := size(dispatch.workgroups)]
         if variant.generator.emulates_blocks:
             arguments = [constant(dispatch.threads)] * 2
         elif device.type == "cpu":
-            arguments.append("threads()" if elements >= MIN_PARALLEL_ELEMENTS and workgroups > 1 else "1")
+            arguments.append(f"threads() if {size(elements)} >= {MIN_PARALLEL_ELEMENTS} and {workgroups} > 1 else 1")
         arguments += ["address_of(error)" if buffer == ERROR_WORD else f"p{buffer}" for buffer in dispatch.bindings]
         arguments += [
-            f"{'float' if each.is_float else 'int'}(a{each.buffer})"
-            if isinstance(each, Scalar)
-            else constant(expr.evaluate(each, values))
+            f"{'float' if each.is_float else 'int'}(a{each.buffer})" if isinstance(each, Scalar) else size(each)
             for each in dispatch.constants
         ]
-        if workgroups:
-            lines.append(f"{constant(_launcher(dispatch, device, architecture))}({', '.join(arguments)})")
+        lines.append(f"if {workgroups}: {constant(_launcher(dispatch, device, architecture))}({', '.join(arguments)})")
     if ERROR_WORD in bound:
         lines.append("if error.value: fail(error.value, where)")
     parameters = "".join(f"a{number}, " for number in range(arity))
-    exec(_compiled("\n    ".join([f"def run({parameters}*sizes):", *lines, "return True"])), scope)
-    return scope["run"]
+    run = "\n        ".join([f"def run({parameters}*sizes):", *lines, "return True"])
+    text = f"def bind(where, {', '.join(sizes.values())}):\n    {run}\n    return run"
+    exec(compile(text, "<fusecut launch>", "exec"), scope)
+    evaluate = expr.evaluator(sizes)
+    return lambda values, where: scope["bind"](where, *evaluate(variant.symbol_values(values)))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from fusecut.codegen.backends.loops import cpu_schedule, cuda_schedule, cuda_shapes
 from fusecut.codegen.backends.loops.assumptions import Assumptions, NoAssumptions
@@ -39,7 +40,7 @@ CPU = Generator("cpu", cpu_schedule.CpuPrimitives, cpu_schedule.schedule, False)
 GENERATORS = {generator.name: generator for generator in (CUDA, CPU)}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Variant:
     dispatches: tuple[Dispatch, ...]
     # They take the buffer numbers after the group's results.
@@ -91,6 +92,7 @@ def make_variant(
     return Variant(dispatches, workspaces, assumptions, multiples, generator)
 
 
+@cache
 def _quotient(name: str) -> str:
     stem, _, example = name.partition("_")
     return f"{stem}by{_FACTOR}_{max(int(example or 0) // _FACTOR, 1)}"

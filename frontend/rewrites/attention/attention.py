@@ -68,10 +68,7 @@ def _scopes(graph: fx.Graph, context: Context, refuse: Refuse) -> list[tuple[Eff
     if "generate-attention" in options.without or chooses:
         return scopes
     return [
-        (
-            effects,
-            [match for match in found if match.keeps_eagers_kernel or not is_always_generated(match, context.target)],
-        )
+        (effects, [match for match in found if match.keeps_eagers_kernel or not is_always_generated(match, context)])
         for effects, found in scopes
     ]
 

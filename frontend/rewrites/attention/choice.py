@@ -15,6 +15,7 @@ from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.target import Target
 from fusecut.frontend.rewrites.attention.masks import Dependence, dependence, recipe
 from fusecut.frontend.rewrites.attention.matching import Match
+from fusecut.frontend.rewrites.context import Context
 from fusecut.frontend.rewrites.dynamo_graph import example, hint, same
 
 # With fewer queries most of a tile would be idle.
@@ -58,9 +59,10 @@ def has_dense_bias(match: Match) -> bool:
     return mask.requires_grad or (mask.dim() > 2 and not same(mask.shape[-3], 1) and not same(mask.stride(-3), 0))
 
 
-def is_always_generated(match: Match, target: Target) -> bool:
+def is_always_generated(match: Match, context: Context) -> bool:
     """Whether attention is generated even if its mask is causal or all true, so that none need be read."""
     result, query, value = example(match.result), example(match.query).shape, example(match.value).shape
+    target = context.target
     cores = schedule.CORES.get(target.processor(str(result.device)).matrix_instruction)
     if not cores or not cores.rivals_the_library or why_not_tiled(result, query, value, target):
         return False
@@ -70,6 +72,10 @@ def is_always_generated(match: Match, target: Target) -> bool:
         return False
     if not all(isinstance(length, int) for length in match.lengths):  # cuDNN plans for each new length, for 150 ms
         return True
+    if match.has_dropout or max(hint(query[-1]), hint(value[-1])) > _MAX_NARROW_SIZE:
+        return False
+    # cuDNN's backward sums the queries' gradient in float32, and has workspaces whose size no plan can know.
+    if context.options.memory_budget is not None and result.requires_grad:
+        return True
     # A mask that is made from data is seldom causal, and reading it would wait for the device before each call.
-    is_data = match.mask_to_read is not None and dependence(recipe(match.mask_to_read.node)) is Dependence.DATA
-    return is_data and not match.has_dropout and max(hint(query[-1]), hint(value[-1])) <= _MAX_NARROW_SIZE
+    return match.mask_to_read is not None and dependence(recipe(match.mask_to_read.node)) is Dependence.DATA

@@ -157,7 +157,7 @@ class _Rewriter:
                 choice.gains_from_blocks(result, query, value, self.target)
                 and selected_kernel(match) == SDPBackend.MATH
             )
-        if match.result.target is repeatable_attention or choice.is_always_generated(match, self.target):
+        if match.result.target is repeatable_attention or choice.is_always_generated(match, self.context):
             return True
         return match.applied is not None and not choice.has_dense_bias(match)
 
