@@ -262,12 +262,26 @@ def test_the_gradient_of_a_bias_for_each_score_needs_no_scatter(cores, shape, lo
     assert stores_no_scores(observed) and any("scatter" in name for name in observed.ops()) != is_summed
 
 
+@pytest.mark.parametrize("length", [128, 136])
+def test_the_gradient_of_a_bias_is_zero_in_empty_tiles(cores, length):
+    def fn(q, k, v, bias):
+        return (q @ k.mT / 4 + bias).masked_fill(~window(q), -torch.inf).softmax(-1) @ v
+
+    args = [*matrices(cores, length), noise(cores, length, length, grad=True, dtype=HALF)]
+    with observing() as observed:
+        losses = [each(*args).float().square().sum() for each in (fusecut.compile(fn), fn)]
+        torch.full_like(args[3], torch.nan)  # the allocator may hand this memory out again
+        ours, theirs = (torch.autograd.grad(loss, args) for loss in losses)
+    torch.testing.assert_close(ours, theirs, atol=6e-2, rtol=2e-2)
+    assert stores_no_scores(observed) and not ours[-1][~window(args[0])].any()
+
+
 def test_hopper_leaves_to_the_library_what_is_known_to_be_causal(cores, monkeypatch):
     for each in schedule.CORES.values():
         monkeypatch.setattr(each, "rivals_the_library", True)
 
     def generates(fn, **options):
-        args = [*matrices(cores, grad=False), window(torch.empty(70, 1, device=cores), 70)]
+        args = [*matrices(cores, grad="memory_budget" in options), window(torch.empty(70, 1, device=cores), 70)]
         with observing() as observed:
             torch.testing.assert_close(fusecut.compile(fn, **options)(*args), fn(*args), atol=2e-2, rtol=2e-2)
         return FORWARD in observed.launches
@@ -276,6 +290,7 @@ def test_hopper_leaves_to_the_library_what_is_known_to_be_causal(cores, monkeypa
     assert not generates(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, window(q, 70)))
     assert generates(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask))
     assert generates(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, is_causal=True), dynamic=True)
+    assert generates(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, is_causal=True), memory_budget="1GB")
 
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 16}

@@ -56,6 +56,11 @@ class Problem:
     def mask(self) -> Mask:
         return Mask(self.score)
 
+    @cached_property
+    def skips_empty_tiles(self) -> bool:
+        """Whether whatever is stored for each score is zero in them."""
+        return all(vanishes_with(store.args[0], GRADIENT) for store in self.stores)
+
     def layout(self, name: str) -> Layout:
         layout = self.buffers[self.named[name]]
         assert layout is not None

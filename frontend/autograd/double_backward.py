@@ -147,7 +147,9 @@ class _Node(torch.autograd.Function):
         if ctx.edges is None:
             _ = ctx.saved_tensors  # raises PyTorch's error for a second backward
         used = tuple(number for number in ctx.edges if tangents[number] is not None)
-        wanted = tuple(at for at, (node, _) in zip(ctx.positions, ctx.next_functions) if _is_wanted(node))
+        wanted = tuple(ctx.leaves)  # the usual backward gives them all anyway
+        if torch.is_grad_enabled():
+            wanted = tuple(at for at, (node, _) in zip(ctx.positions, ctx.next_functions) if _is_wanted(node))
         given, found = [tangents[number] for number in used], ()
         if used and wanted and torch.is_grad_enabled():
             saved = dict(zip(ctx.positions, ctx.saved_tensors))

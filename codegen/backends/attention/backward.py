@@ -6,16 +6,24 @@ Both compute the weights again. Neither needs atomics, so the gradients repeat b
 from __future__ import annotations
 
 from functools import cache, partial
+from itertools import product
 
 from fusecut.codegen.backends.attention.block import Block, Tile, width
+from fusecut.codegen.backends.attention.cores import WARPGROUP
 from fusecut.codegen.backends.attention.dropout import Dropout
-from fusecut.codegen.backends.attention.formulas import Evaluation, Formulas, column_of, half_of
+from fusecut.codegen.backends.attention.formulas import Evaluation, Formulas, column_of, half_of, prefetch
+from fusecut.codegen.backends.loops.arithmetic import stored_element
 from fusecut.codegen.backends.loops.builder import Val
 from fusecut.dialects.attention import ops
 from fusecut.dialects.attention.ops import LOG2_E, TILE
+from fusecut.dialects.attention.scores import AXES
+from fusecut.dialects.ir import expr
+from fusecut.dialects.ir.expr import Size
 
 # The streamed matrix that each gradient is a weighted sum of.
 _SUMMED = {"query_gradient": "key", "key_gradient": "query", "value_gradient": "grad"}
+# The adjacent columns that a thread fills with zeros.
+_RUN = 8
 
 
 def emit(block: Block, formulas: Formulas) -> None:
@@ -54,6 +62,7 @@ def emit(block: Block, formulas: Formulas) -> None:
         return packed
 
     def step(tile: Tile, carried: list[Val]) -> list[Val]:
+        prefetch(block, formulas, tile)
         pairs = zip(plan.own, plan.streamed)
         products = cores.products([(block.own(a), block.streamed(tile, c), width(problem, a)) for a, c in pairs])
         packed = b.branch(tile.is_full, partial(factors, tile, products, True), partial(factors, tile, products, False))
@@ -61,6 +70,29 @@ def emit(block: Block, formulas: Formulas) -> None:
         sums = cores.accumulate(list(zip(split(carried, counts), split(packed, [TILE // 4] * len(counts)), tiles)))
         return [value for part in sums for value in part]
 
+    if problem.stores and problem.skips_empty_tiles:
+        block.each_empty_tile(partial(_store_zeros, block))
     final = block.stream([b.constant(0, "f32")] * sum(counts), step)
     for name, sums in zip(plan.results, split(final, counts)):
         block.store(name, sums, [dropout.scale if name == "value_gradient" else formulas.gradient_factor] * 2)
+
+
+def _store_zeros(block: Block, head: Size, first: Val) -> None:
+    """The scores' gradient in an empty tile. A warpgroup's threads go along the rows, so that their writes merge."""
+    b, cores = block.builder, block.cores
+    thread, across = b.arith("remui", cores.number, WARPGROUP), TILE // _RUN
+    top = b.arith("addi", block.first_row, b.arith("divui", thread, across))
+    run = b.arith("addi", b.arith("divui", first, _RUN), b.arith("remui", thread, across))
+    lanes = 1 if block.is_ragged else _RUN
+
+    def write(row: Size, column: Size) -> None:
+        point = dict(zip(AXES, (block.batch, head, *((column, row) if block.plan.rows_are_keys else (row, column)))))
+        for store in block.problem.stores:
+            offset = expr.substitute(store.data.offset, point, block.indices.ranges)
+            zeros = b.constant(0, stored_element(store.args[0].dtype), lanes)
+            cores.memory.store(cores.interface.memory(store.data.buffer), offset, zeros)
+
+    for down, step in product(range(0, TILE, WARPGROUP // across), range(0, _RUN, lanes)):
+        column = _RUN * block.position(run) + step
+        is_inside = b.both(block.has_row(b.arith("addi", top, down)), block.has_column(block.word(column)))
+        b.when(is_inside, partial(write, block.position(top) + down, column + block.indices.lane(lanes)))

@@ -208,25 +208,39 @@ class Block:
         b, tiles = self.builder, self.word(self.column_tiles)
         return self.head * self.group + self.position(b.arith("divui", number, tiles)), b.arith("remui", number, tiles)
 
+    def _extreme_marks(self, head: Size, column: Val) -> tuple[Val, Val]:
+        """The highest and the lowest mark that the block's rows have in one tile of columns."""
+        b, marks = self.builder, []
+        for warpgroup in range(self.plan.warpgroups):
+            row = self.position(b.arith("addi", self.first_tile, warpgroup), expr.ceildiv(self.row_count, TILE))
+            pair = (self.position(column), row) if self.plan.rows_are_keys else (row, self.position(column))
+            marks.append(self.load("marks", self.batch, head, *pair))
+        return b.arith("maxui", marks[0], marks[-1]), b.arith("minui", marks[0], marks[-1])
+
     def _marks(self, first: Val) -> list[Val]:
         """A bit for each of 32 steps that must be taken, and one for each whose tile is full."""
         b, steps = self.builder, self.word(self.group * self.column_tiles)
         number = b.arith("addi", first, self.lane)
         head, column = self._place(b.arith("minsi", number, b.arith("subi", steps, 1)))
-        marks = []
-        for warpgroup in range(self.plan.warpgroups):
-            row = self.position(b.arith("addi", self.first_tile, warpgroup), expr.ceildiv(self.row_count, TILE))
-            pair = (self.position(column), row) if self.plan.rows_are_keys else (row, self.position(column))
-            marks.append(self.load("marks", self.batch, head, *pair))
-        highest, lowest = (b.arith(name, marks[0], marks[-1]) for name in ("maxui", "minui"))
-        # A result with an element for each score needs the zeros of empty tiles too.
-        is_needed = None if self.problem.stores else b.compare("ne", highest, ops.EMPTY)
+        highest, lowest = self._extreme_marks(head, column)
+        is_needed = b.compare("ne", highest, ops.EMPTY) if self.problem.skips_empty_tiles else None
         is_whole = self.has_column(b.arith("addi", b.arith("muli", column, TILE), TILE - 1))
         conditions = (
             b.both(b.compare("slt", number, steps), is_needed),
             b.both(b.compare("eq", lowest, ops.FULL), is_whole),
         )
         return [self.cores.ballot(condition) for condition in conditions if condition]
+
+    def each_empty_tile(self, visit: Callable[[Size, Val], None]) -> None:
+        """Gives `visit` the queries' head and the first column of each tile that `stream` skips."""
+        b = self.builder
+
+        def step(number: Size, _: list[Val]) -> None:
+            head, column = self._place(self.word(number))
+            is_empty = b.compare("eq", self._extreme_marks(head, column)[0], ops.EMPTY)
+            b.when(is_empty, lambda: visit(head, b.arith("muli", column, TILE)))
+
+        self.indices.loop((0, self.group * self.column_tiles, 1), [], step)
 
     def _seek(self, first: Val, left: Val, full: Val) -> list[Val]:
         """Reads on in the marks until a step is `left`, or none can be."""

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from fusecut.codegen.backends.attention.block import Block, Tile
 from fusecut.codegen.backends.loops.builder import Val
 from fusecut.codegen.backends.loops.emitter import Emitter, Step
+from fusecut.dialects.attention.ops import TILE
 from fusecut.dialects.attention.problem import Problem
-from fusecut.dialects.attention.scores import AXES, GRADIENT, SCORE, split_factor, streamlined
+from fusecut.dialects.attention.scores import AXES, GRADIENT, SCORE, axes_of, split_factor, streamlined
+from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Body, Store
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Term
@@ -56,22 +58,37 @@ def _is_moderate(term: Term) -> bool:
     return term is SCORE or term.op in ("mul", "tanh") or (term.is_const() and abs(term.data) < _MODERATE)
 
 
+def prefetch(block: Block, formulas: Formulas, tile: Tile) -> None:
+    """Starts the loads of a bias for each score, so that they are under way while the tile is multiplied."""
+    loads = (term for term in terms.reachable([formulas.full.score]) if term.op == "load" and not term.args)
+    dense = [term for term in loads if axes_of(term) >= set(AXES[2:])]
+    if len(dense) == 1 and not block.is_ragged:
+        emitter = Emitter(block.cores, formulas.body)
+        for element in range(TILE // 2):
+            emitter.value(dense[0], _point(block, tile, element, False)[0])
+
+
+def _point(block: Block, tile: Tile, element: int, is_ragged: bool) -> tuple[dict[str, Size], Val]:
+    """Where one of a thread's elements lies, within the matrix, and its column, which may lie outside."""
+    start, step = block.builder.arith("addi", tile.first, block.column), element // 4 * 8 + element % 2
+    word, row = block.builder.arith("addi", start, step), block.safe_row(half_of(element))
+    column = block.position(word, block.column_count) if is_ragged else block.position(start) + step
+    pair = (column, row) if block.plan.rows_are_keys else (row, column)
+    return dict(zip(AXES, (block.batch, tile.head, *pair))), word
+
+
 class Evaluation:
     """Of one tile, in the branch for full tiles or in that for partial ones."""
 
     def __init__(self, block: Block, formulas: Formulas, tile: Tile, products: Sequence[Val], is_full: bool) -> None:
-        b = self.builder = block.builder
+        self.builder = block.builder
         self.formulas, self.formula = formulas, formulas.full if is_full else formulas.partial
         self.emitter = Emitter(block.cores, formulas.body)
         self.points, self.has_column, self.has_row = [], list[Val | None](), list[Val | None]()
-        is_ragged, start = block.is_ragged and not is_full, b.arith("addi", tile.first, block.column)
+        is_ragged = block.is_ragged and not is_full
         for element, product in enumerate(products):
-            step = element // 4 * 8 + element % 2
-            word = b.arith("addi", start, step)
-            column = block.position(word, block.column_count) if is_ragged else block.position(start) + step
-            row = block.safe_row(half_of(element))
-            pair = (column, row) if block.plan.rows_are_keys else (row, column)
-            self.points.append(dict(zip(AXES, (block.batch, tile.head, *pair))))
+            point, word = _point(block, tile, element, is_ragged)
+            self.points.append(point)
             self.has_column.append(block.has_column(word) if is_ragged else None)
             self.has_row.append(block.has_row(block.rows[half_of(element)]))
             self.emitter.bind(SCORE, self.points[-1], product)

@@ -10,7 +10,7 @@ import torch
 
 from fusecut.codegen.backends.attention.block import Block, Tile, width
 from fusecut.codegen.backends.attention.dropout import Dropout
-from fusecut.codegen.backends.attention.formulas import Evaluation, Formulas, half_of
+from fusecut.codegen.backends.attention.formulas import Evaluation, Formulas, half_of, prefetch
 from fusecut.codegen.backends.loops.builder import Val
 from fusecut.dialects.attention.ops import LOG2_E
 
@@ -52,6 +52,7 @@ def emit(block: Block, formulas: Formulas) -> None:
         return [*new, *sums, *decays, *map(cores.pack, weights[::2], weights[1::2])]
 
     def step(tile: Tile, carried: list[Val]) -> list[Val]:
+        prefetch(block, formulas, tile)
         (products,) = cores.products([(block.own("query"), block.streamed(tile, "key"), width(problem, "query"))])
         branch = partial(softmax, tile, products, carried[:2], carried[2:4])
         results = b.branch(tile.is_full, partial(branch, True), partial(branch, False))
