@@ -1,8 +1,13 @@
-"""Steps that differentiate a gradient, in float32. `torch.compile` cannot run them, so eager is the baseline."""
+"""Steps that differentiate a gradient, in float32. `torch.compile` cannot run them, so eager is the baseline.
+
+A `-whole` case compiles the loss with its calls of `autograd.grad`, under Dynamo's `trace_autograd_ops`. The others
+compile only the network.
+"""
 
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -47,20 +52,25 @@ CASES = {
     "penalty": (lambda: _network(784, 512, 4, lambda: [nn.LayerNorm(512), nn.SiLU()]), _penalty, (1024, 784)),
     "physics": (lambda: _network(2, 64, 6, lambda: [nn.Tanh()]), _burgers, (16384, 2)),
 }
+WHOLE = "-whole"
 
 
 def prepare(case: str, contender: Contender, args: Namespace) -> Measure:
-    make, loss_of, (rows, columns) = CASES[case]
+    make, loss_of, (rows, columns) = CASES[case.removesuffix(WHOLE)]
     torch.manual_seed(0)
     with torch.device(args.device):
         model, x = make(), torch.randn(32 if args.small else rows, columns, requires_grad=True)
-    compiled, parameters = contender.compile(model), list(model.parameters())
+    parameters, eager = list(model.parameters()), partial(loss_of, model)
+    torch._dynamo.config.trace_autograd_ops = case.endswith(WHOLE)
+    compiled = partial(loss_of, contender.compile(model))
+    if case.endswith(WHOLE):
+        compiled = partial(contender.compile(loss_of), model)
 
-    def step(forward: Model = compiled) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(loss_of(forward, x), parameters, materialize_grads=True)
+    def step(loss: Model = compiled) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(loss(x), parameters, materialize_grads=True)
 
     def measure() -> Result:
-        result = peak_memory(step, model) | verdict((relative_error(step(), step(model)), TOLERANCE))
+        result = peak_memory(step, model) | verdict((relative_error(step(), step(eager)), TOLERANCE))
         return result | time_step(step, args) | {"first_step_s": first_step}
 
     first_step = wall_time(step)
@@ -68,7 +78,9 @@ def prepare(case: str, contender: Contender, args: Namespace) -> Measure:
 
 
 def main() -> int:
-    parser = harness.argument_parser(__doc__, CASES, "eager,fusecut:double_backward=True")
+    parser = harness.argument_parser(
+        __doc__, [*CASES, *(case + WHOLE for case in CASES)], "eager,fusecut:double_backward=True"
+    )
     add_step_arguments(parser, has_dropout_flag=False)
     results = harness.run("second_order", prepare, parser.parse_args())
     print_table("Gradients of gradients", results, "step_ms", COSTS)

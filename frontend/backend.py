@@ -17,7 +17,7 @@ from fusecut.codegen.iree import compiler
 from fusecut.dialects.ir.graph import Module
 from fusecut.dialects.target import Target, for_gpu
 from fusecut.frontend import progress, record, torch_compat
-from fusecut.frontend.autograd import double_backward
+from fusecut.frontend.autograd import double_backward, inner_gradients
 from fusecut.frontend.autograd.forward_mode import guarded_against_tangents
 from fusecut.frontend.autograd.late import LateCompiler
 from fusecut.frontend.autograd.replanning import Replanning
@@ -25,6 +25,7 @@ from fusecut.frontend.autograd.session import Session
 from fusecut.frontend.errors import Uncompilable
 from fusecut.frontend.labelled import skipping
 from fusecut.frontend.labelled.skipping import SKIP_ROWS
+from fusecut.frontend.layers.calls import LAYERS
 from fusecut.frontend.rewrites import control_flow, tracing_limits
 from fusecut.frontend.rewrites.attention.masks import size_symbols
 from fusecut.frontend.rewrites.attention.reading import MaskReading, Patterns
@@ -39,6 +40,8 @@ from fusecut.pipelines.options import Options, with_mode
 
 # A language model traces to about 100 ops a layer. Compiling takes some milliseconds an op, and memory to match.
 MAX_GRAPH_OPS = 100_000
+# These have derivatives of their own, which cannot be differentiated.
+_FIRST_ORDER = (*OPTIONAL, "tie-gradients", "rng-paths", LAYERS)
 
 
 def backend(
@@ -53,6 +56,11 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Optio
     torch_compat.guard_module_hooks()
     _check_size(gm)
     tracing_limits.warn_of_writes_in_checkpoints(gm)
+    if inner_gradients.calls(gm):
+        inner_gradients.check(gm)
+        control_flow.inline_regions(gm := copy_of(gm))
+        compiled = _compile_whole(gm, example_inputs, replace(options, without=(*options.without, *_FIRST_ORDER)))
+        return inner_gradients.guarded(compiled, lambda *args: gm.forward(*args), gm)
     # A budget, and a second derivative, are of one graph.
     may_split = options.memory_budget is None and not options.double_backward
     if may_split and SKIP_ROWS not in options.without and (parts := skipping.split(gm, example_inputs)):
@@ -149,8 +157,7 @@ class _Compilation:
         except Uncompilable as refusal:
             record.uncompiled(str(refusal))
             return self.uncompiled
-        # The optional rewrites have derivatives of their own, which cannot be differentiated.
-        plain = replace(self.options, without=(*OPTIONAL, "tie-gradients", "rng-paths"))
+        plain = replace(self.options, without=_FIRST_ORDER)
         control_flow.inline_regions(gm := copy_of(self.gm))
         gm = rewritten(gm, Context(plain, inputs, self.target, has_variants=False), Dump(None))
         compile_ = partial(torch.compile, backend=partial(compile_graph, options=self.options), fullgraph=True)

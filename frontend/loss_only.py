@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import config, utils
 
-from fusecut.frontend.torch_compat import with_own_code
+from fusecut.frontend.torch_compat import allow_ignored_logging_functions, with_own_code
 
 
 def _fields(result: Any) -> Mapping[str, Any]:
@@ -75,8 +75,9 @@ def checked(compiled: Callable[..., Any], fn: Callable[..., Any]) -> Callable[..
 
 def fewer_breaks() -> dict[str, Any]:
     """After any break, the model's `forward` returns its logits from a graph of its own."""
+    allow_ignored_logging_functions()
     once = {getattr(logging.Logger, "warning_once", None)} - {None}  # transformers adds this method
     return {
-        "ignore_logger_methods": config.ignore_logger_methods | once,
+        "ignore_logging_functions": config.ignore_logging_functions | once,
         "skip_fwd_side_effects_in_bwd_under_checkpoint": True,
     }

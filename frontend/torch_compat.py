@@ -6,6 +6,7 @@ Each patch lasts for one `with` block. One that finds nothing to replace raises,
 from __future__ import annotations
 
 import inspect
+import logging
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -89,6 +90,14 @@ def guard_module_hooks() -> None:
         guards = context.guards_context.dynamo_guards
         for guard in [guard for guard in guards if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT]:
             guards.add(guard.originating_source.make_guard(GuardBuilder.SEQUENCE_LENGTH))
+
+
+@cache
+def allow_ignored_logging_functions() -> None:
+    """Torch 2.11 logs a traceback after each compilation if that setting holds a function, which JSON cannot."""
+    if torch.__version__ < "2.13":
+        logger = logging.getLogger("torch._dynamo.metrics_context")
+        logger.addFilter(lambda record: not record.exc_info or "JSON serializable" not in str(record.exc_info[1]))
 
 
 def with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -18,12 +18,12 @@ from fusecut.runtime.capture import Capture, Functions, Pool, Run, Shape, Uncapt
 
 # The first call compiles. The next ones are timed.
 TIMED_CALLS = 2
-# A graph pays where the host needs this share of the GPU's time to queue the work (guards, autograd and the
-# user's own code take about as long again),
-MIN_HOST_SHARE = 0.4
-# or this share, if results as large as logits would then be in memory twice,
-MIN_HOST_SHARE_TO_DOUBLE, LARGE_RESULT_BYTES = 0.8, 256 << 20
-# and twice as long as a replay and the copies of its results take.
+# A graph pays where the host needs this share of the GPU's time. Guards, autograd and the user's own code are taken to
+# need as long again as queueing the work does.
+MIN_HOST_SHARE = 0.8
+# They count for no more than this if so many bytes of gradients would be in memory twice, and not at all if results.
+MAX_OTHER_SECONDS, LARGE_BYTES = 8e-3, 256 << 20
+# The host must also need twice as long as a replay and the copies of its results take.
 REPLAY_SECONDS = 40e-6
 COPY_BYTES_PER_SECOND = 1.2e12
 MAX_SIZES = 32
@@ -66,8 +66,9 @@ class _Timing:
     def favours_a_graph(self, copied_bytes: int) -> bool:
         device = sum(start.elapsed_time(end) for start, end in self.events) / 1000
         replay = REPLAY_SECONDS * len(self.events) + (self.copied_bytes + copied_bytes) / COPY_BYTES_PER_SECOND
-        share = MIN_HOST_SHARE_TO_DOUBLE if self.result_bytes >= LARGE_RESULT_BYTES else MIN_HOST_SHARE
-        return self.host >= share * device and self.host >= 2 * replay
+        other = self.host if self.copied_bytes < LARGE_BYTES else min(self.host, MAX_OTHER_SECONDS)
+        other = other if self.result_bytes < LARGE_BYTES else 0
+        return self.host + other >= MIN_HOST_SHARE * device and self.host >= 2 * replay
 
 
 @cache

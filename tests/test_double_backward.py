@@ -141,3 +141,46 @@ def test_a_compiled_step_that_differentiates_twice(device):
 
     model, x = mlp().to(device), noise(device, 8, 2, grad=True)
     torch.testing.assert_close(fusecut.compile(step, double_backward=True)(model, x), step(model, x))
+
+
+@pytest.fixture
+def traced_calls():
+    with torch._dynamo.config.patch(trace_autograd_ops=True):
+        yield
+
+
+class WrittenOut(nn.Linear):
+    def forward(self, x):
+        return x + (super().forward(x) @ x.mT).softmax(-1) @ x.tanh()
+
+
+@pytest.mark.parametrize(
+    ("make_model", "loss_of", "shape"),
+    [(mlp, residual, (8, 2)), (lambda: nn.Sequential(*(WrittenOut(4, 4) for _ in range(3))), penalty, (1, 2, 4, 4))],
+    ids=["physics", "repeated attention"],
+)
+def test_a_loss_that_calls_grad_is_one_graph(make_model, loss_of, shape, device, traced_calls):
+    model, x = make_model().to(device), noise(device, *shape, grad=True)
+    with observing() as observed:
+        losses = [each(model, x) for each in (fusecut.compile(loss_of, fullgraph=True), loss_of)]
+        gradients = [torch.autograd.grad(loss, [x, *model.parameters()], materialize_grads=True) for loss in losses]
+    torch.testing.assert_close(*zip(losses, gradients), rtol=1e-3, atol=1e-3)
+    assert len(observed.record.graphs) == 1 and observed.launches and not observed.record.reasons
+
+
+def test_a_traced_call_of_grad_follows_its_inputs_histories_and_hooks(traced_calls):
+    def slope(x, y):
+        return gradient((x * y).sin(), x.contiguous())
+
+    compiled, x, y = fusecut.compile(slope, fullgraph=True), noise("cpu", 4, grad=True), noise("cpu", 4, grad=True)
+    hooked = noise("cpu", 4, grad=True)
+    hooked.register_hook(lambda tangent: tangent * 3)
+    for args, is_compiled in (((x, y), True), ((y.exp(), y), True), ((x, x.exp()), False), ((hooked, y), False)):
+        with observing() as observed:
+            torch.testing.assert_close(compiled(*args), slope(*args))
+        assert bool(observed.launches) == is_compiled != bool(observed.record.reasons)
+
+
+def test_a_traced_call_of_grad_refuses_a_custom_function(traced_calls):
+    with pytest.raises(RuntimeError, match=r"custom `autograd\.Function`"):
+        fusecut.compile(lambda x: gradient(Square.apply(x.sin()), x) * x, fullgraph=True)(noise("cpu", 4, grad=True))

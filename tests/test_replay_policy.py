@@ -160,3 +160,22 @@ def test_other_library_flags_get_graphs_of_their_own(captures, request):
         for _ in range(4):
             step(target, 5)
         assert len(captures) == count
+
+
+@pytest.mark.parametrize(
+    ("host_ms", "device_ms", "result_mib", "gradient_mib", "pays"),
+    [
+        (28, 58, 0, 100, True),
+        (20, 58, 0, 100, False),
+        (28, 58, 0, 2000, False),
+        (45, 58, 0, 2000, True),
+        (8, 17, 0, 400, True),
+        (12, 17, 400, 0, False),
+        (15, 17, 400, 0, True),
+    ],
+)
+def test_memory_that_a_graph_would_double_raises_the_bar(host_ms, device_ms, result_mib, gradient_mib, pays):
+    timing = cuda_graphs._Timing()
+    timing.host, timing.events = host_ms / 1000, [(SimpleNamespace(elapsed_time=lambda end: device_ms), None)]
+    timing.result_bytes, timing.copied_bytes = result_mib << 20, (result_mib + gradient_mib) << 20
+    assert timing.favours_a_graph(0) == pays

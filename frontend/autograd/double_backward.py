@@ -38,6 +38,14 @@ def check(gm: fx.GraphModule, written: Collection[int]) -> None:
         raise Uncompilable("with `double_backward`, a result shares memory with an input or with another result")
 
 
+def refuse_custom_functions(gm: fx.GraphModule) -> None:
+    if any(each.graph.find_nodes(op="call_function", target=HOPS.autograd_function_apply) for each in with_bodies(gm)):
+        raise RuntimeError(
+            "fusecut cannot differentiate twice through a custom `autograd.Function`, since Dynamo records its "
+            "backward without gradients. Call it in a function marked with `torch.compiler.disable`"
+        )
+
+
 class Differentiable:
     """`first_order` is compiled `gm`, and `compile_` compiles a function as that was. `drawing` are the devices whose
     generators it uses."""
@@ -62,11 +70,7 @@ class Differentiable:
     def gradients(self, used: tuple[int, ...], wanted: tuple[int, ...]) -> Function:
         """It takes the inputs and the tangents of the `used` results, and gives the `wanted` inputs' gradients."""
         if (used, wanted) not in self.compiled:
-            if any(each.graph.find_nodes(op="call_function", target=_CUSTOM) for each in with_bodies(self.gm)):
-                raise RuntimeError(
-                    "fusecut cannot differentiate twice through a custom `autograd.Function`, since Dynamo records its "
-                    "backward without gradients. Call it in a function marked with `torch.compiler.disable`"
-                )
+            refuse_custom_functions(self.gm)
             function = _gradients_function(self.gm, self.modes, self.written, used, wanted)
             torch.compiler.allow_in_graph(function)
             self.compiled[used, wanted] = self.compile(with_own_code(lambda *args: function(*args)))
@@ -74,7 +78,6 @@ class Differentiable:
 
 
 _DEVICES = ("cpu", "cuda")
-_CUSTOM = HOPS.autograd_function_apply
 
 
 def _gradients_function(
