@@ -22,8 +22,8 @@ from fusecut.dialects.ir.graph import Graph, Module, Node, Value
 from fusecut.dialects.target import Target
 from fusecut.pipelines.options import Options
 
-# Where the link cannot keep up, the device waits, so that no more than this many values are held for their copies.
-MAX_UNDER_WAY = 2
+# Where the link cannot keep up, the device waits, so that copies hold no more than this many of the largest value.
+MAX_UNDER_WAY = 3
 
 
 def run(module: Module, options: Options) -> None:
@@ -51,6 +51,13 @@ def _copy_seconds(value: Value, target: Target) -> float:
     return value.nbytes / target.processor(value.layout.device).link_bytes_per_second
 
 
+def _windows(values: list[Value]) -> list[int]:
+    """For each value, how many from it on may be under way together."""
+    ends = [0, *accumulate(value.nbytes for value in values)]
+    limit = MAX_UNDER_WAY * max((value.nbytes for value in values), default=0)
+    return [bisect_right(ends, start + limit) - 1 - number for number, start in enumerate(ends[:-1])]
+
+
 def _arrived(builder: Builder, copy: Node, before: Node | None) -> Value:
     node = Node(graph.ARRIVED, [copy.result, *copy.args], [copy.result.twin()], {attr.ALIASES: (0,)}, copy.source)
     return builder.insert(node, before).result
@@ -60,7 +67,7 @@ def _offload(forward: Graph, positions: list[int], target: Target) -> None:
     ops, starts = [*forward.nodes, None], _starts(forward.nodes, target)
     number = {node: place for place, node in enumerate(forward.nodes)}
     ready = sorted((number.get(forward.outputs[position].root.node, -1) + 1, position) for position in positions)
-    link_is_free, views = 0.0, []
+    link_is_free, views, windows = 0.0, [], _windows([forward.outputs[position] for _, position in ready])
     with Builder(forward) as builder:
         for count, (place, position) in enumerate(ready):
             value = given = forward.outputs[position]
@@ -71,7 +78,7 @@ def _offload(forward: Graph, positions: list[int], target: Target) -> None:
             host, source = Value(replace(value.layout.at(0), device="cpu")), value.node and value.node.source
             copy = builder.insert(Node(graph.OFFLOAD, [value], [host], source=source), ops[place])
             link_is_free = max(link_is_free, starts[place]) + _copy_seconds(value, target)
-            latest = ready[count + MAX_UNDER_WAY][0] if count + MAX_UNDER_WAY < len(ready) else len(ops) - 1
+            latest = ready[after][0] if (after := count + windows[count]) < len(ready) else len(ops) - 1
             builder.set_result(position, _arrived(builder, copy, ops[min(bisect_left(starts, link_is_free), latest)]))
         for view in views:
             builder.erase_if_unused(view)
@@ -87,9 +94,9 @@ def _fetch(backward: Graph, target: Target) -> None:
             del host.attrs[attr.OFFLOADED]
         uses = {arg: min(number[reader] for reader, _ in reads) for arg in marked if (reads := builder.reads(arg))}
         needed, places, next_start = sorted(uses, key=uses.__getitem__), {}, starts[-1]
-        for count, arg in reversed(list(enumerate(needed))):
+        for (count, arg), window in zip(reversed(list(enumerate(needed))), _windows(needed[::-1])):
             next_start = min(next_start, starts[uses[arg]]) - _copy_seconds(arg, target)
-            earliest = uses[needed[count - MAX_UNDER_WAY]] if count >= MAX_UNDER_WAY else 0
+            earliest = uses[needed[count - window]] if count >= window else 0
             places[arg] = max(min(bisect_right(starts, next_start) - 1, uses[arg]), earliest)
         builder.set_arguments(hosts.get(arg, arg) for arg in backward.args)
         for arg in needed:
