@@ -13,10 +13,8 @@ from torch import Tensor, nn
 
 from benchmarks.handwritten import Diffusion, Tuned
 from benchmarks.training import LossOf
-from benchmarks.zoo import IGNORED_LABEL, SMALL_BATCH, SMALL_VOCABULARY
+from benchmarks.zoo import IGNORED_LABEL, LLAMA, NARROW, SMALL_BATCH, SMALL_VOCABULARY
 
-NARROW = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
-LLAMA = NARROW | {"vocab_size": 49152, "num_hidden_layers": 12}
 BILLION = {
     **{"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 8},
     **{"vocab_size": 128256, "num_hidden_layers": 16, "tie_word_embeddings": True},

@@ -16,6 +16,8 @@ IGNORED_LABEL = -100
 SMALL_VOCABULARY = 503
 SMALL_BATCH = (4, 32)
 SMALL_ENCODER = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128}
+NARROW = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
+LLAMA = NARROW | {"vocab_size": 49152, "num_hidden_layers": 12}
 CLASSIFIER = {"num_labels": 1000, "problem_type": "single_label_classification"}
 
 
@@ -65,15 +67,7 @@ def _gpt2(small: bool, dropout: bool, padded: bool = False) -> tuple[nn.Module, 
 
 def _llama(small: bool, dropout: bool) -> tuple[nn.Module, Batch]:
     tiny = SMALL_ENCODER | {"num_key_value_heads": 2, "vocab_size": SMALL_VOCABULARY}
-    full = {
-        "num_hidden_layers": 12,
-        "hidden_size": 576,
-        "intermediate_size": 1536,
-        "num_attention_heads": 9,
-        "num_key_value_heads": 3,
-        "vocab_size": 49152,
-    }
-    model = _instantiate(transformers.LlamaForCausalLM, dropout, **(tiny if small else full))
+    model = _instantiate(transformers.LlamaForCausalLM, dropout, **(tiny if small else LLAMA))
     tokens = torch.randint(model.config.vocab_size, SMALL_BATCH if small else (8, 1024))
     return model, {"input_ids": tokens, "labels": tokens.clone()}
 

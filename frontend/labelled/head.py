@@ -13,7 +13,7 @@ from fusecut.frontend.errors import Refused
 from fusecut.frontend.rewrites import modes
 from fusecut.frontend.rewrites.dynamo_graph import CHEAP, argument, example, is_plain, op_name
 from fusecut.frontend.rewrites.effects import Effects
-from fusecut.frontend.rewrites.row_chains import path_from_linear
+from fusecut.frontend.rewrites.row_chains import path_from_linear, reduction_of
 
 # What may follow the loss. Autocast changes none of these.
 _AFTER_THE_LOSS = frozenset(["add", "sub", "mul", "div", "truediv", "neg", "float", "to", "detach", "clone"])
@@ -71,8 +71,7 @@ def makers_of_labels(loss: fx.Node, effects: Effects) -> list[fx.Node]:
 
 def head_of(loss: fx.Node, effects: Effects) -> Head:
     """Raises Refused."""
-    is_legacy = any(argument(loss, *place) is not None for place in ((3, "size_average"), (5, "reduce")))
-    if is_legacy or argument(loss, 6, "reduction", "mean") not in ("mean", "sum"):
+    if reduction_of(loss) not in ("mean", "sum"):
         raise Refused("the loss is not a mean or sum")
     path = path_from_linear(argument(loss, 0, "input"), effects, with_soft_caps=True)
     after = _after(loss, effects)

@@ -28,11 +28,10 @@ from fusecut.frontend.rewrites.dynamo_graph import (
     erase_unused,
     example,
     hint,
-    is_plain,
     op_name,
 )
 from fusecut.frontend.rewrites.effects import Effects
-from fusecut.frontend.rewrites.row_chains import CASTS, RESHAPES
+from fusecut.frontend.rewrites.row_chains import CASTS, RESHAPES, large_losses
 from fusecut.frontend.torch_compat import with_own_code
 
 Function = Callable[..., Any]
@@ -45,7 +44,7 @@ ROW_MULTIPLE = 128
 
 def split(gm: fx.GraphModule, inputs: Sequence[Any]) -> Split | None:
     """None where there is no such head, or where it does not pay."""
-    losses = [node for node in gm.graph.nodes if op_name(node) == "cross_entropy" and _is_large(node)]
+    losses = [loss for loss in large_losses(gm.graph) if _has_rows(loss)]
     if len(losses) != 1 or is_capturing() or any(isinstance(each, FakeTensor) for each in inputs):
         return None
     loss, effects = losses[0], Effects(gm.graph)
@@ -69,11 +68,9 @@ def _row_bytes(logits: Tensor) -> int:
     return hint(logits.shape[-1]) * logits.itemsize
 
 
-def _is_large(loss: fx.Node) -> bool:
+def _has_rows(loss: fx.Node) -> bool:
     logits = example(argument(loss, 0, "input"))
-    if not is_plain(logits) or logits.dim() != 2 or logits.device.type not in ("cpu", "cuda"):
-        return False
-    return isinstance(ignored_label(loss), int) and chunk_sizes.count(logits, logits.itemsize) > 1
+    return logits.dim() == 2 and logits.device.type in ("cpu", "cuda") and isinstance(ignored_label(loss), int)
 
 
 class _Labels:

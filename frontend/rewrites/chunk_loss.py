@@ -23,29 +23,22 @@ from fusecut.frontend.rewrites.dynamo_graph import (
     op_name,
 )
 from fusecut.frontend.rewrites.effects import Effects
-from fusecut.frontend.rewrites.row_chains import path_from_linear
+from fusecut.frontend.rewrites.row_chains import large_losses, path_from_linear, reduction_of
 
 
 def run(gm: fx.GraphModule, context: Context) -> None:
-    losses = [node for node in gm.graph.nodes if op_name(node) == "cross_entropy" and _is_large(node)]
-    for loss in losses:
+    for loss in large_losses(gm.graph):
         try:
             _rewrite(loss, Effects(gm.graph))
         except Refused as reason:
             context.refuse(loss, reason)
 
 
-def _is_large(loss: fx.Node) -> bool:
-    logits = example(argument(loss, 0, "input"))
-    return is_plain(logits) and chunk_sizes.count(logits, logits.itemsize) > 1
-
-
 def _rewrite(loss: fx.Node, effects: Effects) -> None:
     logits, labels = argument(loss, 0, "input"), argument(loss, 1, "target")
-    ignored, reduction = argument(loss, 4, "ignore_index", -100), argument(loss, 6, "reduction", "mean")
+    ignored, reduction = argument(loss, 4, "ignore_index", -100), reduction_of(loss)
     smoothing = argument(loss, 7, "label_smoothing", 0.0)
-    unsupported = [argument(loss, *place) for place in ((2, "weight"), (3, "size_average"), (5, "reduce"))]
-    if any(given is not None for given in unsupported) or reduction not in ("mean", "sum"):
+    if argument(loss, 2, "weight") is not None or reduction not in ("mean", "sum"):
         raise Refused("the loss has class weights, or is not a mean or sum")
     if not isinstance(smoothing, int | float) or not 0 <= smoothing <= 1:
         raise Refused("the label smoothing is not a constant")

@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from fusecut.frontend.errors import Refused
+from fusecut.frontend.rewrites import chunk_sizes
 from fusecut.frontend.rewrites.dynamo_graph import ELEMENTWISE, argument, example, hint, is_plain, op_name, same
 from fusecut.frontend.rewrites.effects import Effects
 
@@ -46,6 +47,19 @@ def keeps_columns(index: Any, rank: int) -> bool:
     if not parts or not all(part is ... or isinstance(part, slice) for part in parts):
         return False
     return parts[-1] in (..., slice(None)) or (... not in parts and len(parts) < rank)
+
+
+def large_losses(graph: fx.Graph) -> list[fx.Node]:
+    """The cross-entropies whose logits are more than one chunk."""
+    losses = (node for node in graph.nodes if op_name(node) == "cross_entropy")
+    logits = {loss: example(argument(loss, 0, "input")) for loss in losses}
+    return [loss for loss, each in logits.items() if is_plain(each) and chunk_sizes.count(each, each.itemsize) > 1]
+
+
+def reduction_of(loss: fx.Node) -> str | None:
+    """A cross-entropy's `reduction`, or None where its deprecated arguments decide."""
+    is_legacy = any(argument(loss, *place) is not None for place in ((3, "size_average"), (5, "reduce")))
+    return None if is_legacy else argument(loss, 6, "reduction", "mean")
 
 
 def path_from_linear(logits: fx.Node, effects: Effects, with_soft_caps: bool = False) -> list[fx.Node]:
