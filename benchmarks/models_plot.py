@@ -20,7 +20,7 @@ def plot(results: Sequence[Result], path: Path) -> None:
     speeds = [best[case]["step_ms"] / latest[case, "fusecut"]["step_ms"] for case in cases]
     memories = [latest[case, "fusecut"]["reserved_gib"] / best[case]["reserved_gib"] for case in cases]
 
-    figure = Figure(figsize=(10, 3.8), layout="constrained")
+    figure = Figure(figsize=(10, 1.3 + len(cases) / 4), layout="constrained")
     titles = "speed (higher is better)", "peak reserved memory (lower is better)"
     for panel, ratios, title in zip(figure.subplots(1, 2, sharey=True), (speeds, memories), titles, strict=True):
         panel.bar_label(panel.barh(cases[::-1], ratios[::-1]), fmt="%.2f", padding=3)
