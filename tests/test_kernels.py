@@ -266,3 +266,11 @@ def test_functions_at_the_edges(device, name):
         actual = fusecut.compile(lambda x: getattr(x, name)(), fuse_single_ops=True)(x)
     assert observed.launches
     torch.testing.assert_close(actual, getattr(x.double(), name)().float(), rtol=1e-6, atol=1e-36, equal_nan=True)
+
+
+def test_equal_parts_of_one_launch_keep_their_own_operands(device):
+    def fn(xs, factors):
+        return [x.sin() * factor + xs[number - 1] for number, (x, factor) in enumerate(zip(xs, factors))]
+
+    observed = check(fn, lambda: [[noise(device, 5, 8) for _ in range(4)], [noise("cpu") for _ in range(4)]])
+    assert len(observed.launches) == 1

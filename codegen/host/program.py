@@ -49,12 +49,12 @@ class Program:
 
     @cached_property
     def _devices(self) -> set[torch.device]:
-        values = ((value, plan.function) for plan in self.plans() for value in plan.function.values() if value.layout)
         # Attention's seeds are on the CPU, except during capture.
         return {
-            torch.device(v.layout.device)
-            for v, function in values
-            if v.layout.is_cuda or not _may_be_a_seed(v, function)
+            torch.device(value.layout.device)
+            for plan in self.plans()
+            for value, touching in _makers_or_readers(plan.function).items()
+            if value.layout and (value.layout.is_cuda or not _may_be_a_seed(value, touching))
         }
 
     @property
@@ -73,10 +73,18 @@ class Program:
         return next((f"`{step.node.name}` may wait for the device or do work on the host" for step in steps), None)
 
 
-def _may_be_a_seed(value: Value, function: Graph) -> bool:
+def _makers_or_readers(function: Graph) -> dict[Value, list[Node]]:
+    """The op that makes each value, or those that read it if it is an argument."""
+    found = {value: [value.node] if value.node else [] for value in function.values()}
+    for node in function.nodes:
+        for operand in node.operands:
+            found[operand] += [] if operand.node else [node]
+    return found
+
+
+def _may_be_a_seed(value: Value, touching: list[Node]) -> bool:
     if value.kind == "journal":  # what it holds is true of one capture, and forward and backward get one each
         return False
-    touching = [value.node] if value.node else [node for node in function.nodes if value in node.operands]
     return bool(touching) and all(node.target in facts.ATTENTIONS or node.target == graph.INVOKE for node in touching)
 
 

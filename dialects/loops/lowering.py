@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import reduce
 from itertools import product
 from typing import Any
@@ -62,17 +63,45 @@ def lower(group: Graph, target: Target, parts: Sequence[int] = ()) -> list[Body]
     """One body for each of a group's independent parts. `parts` gives each result's part. Raises Unfusable."""
     numbered = list(enumerate(group.outputs))
     parts = parts or [0] * len(numbered)
-    return [
-        _lower_part(group, target, [o for o, p in zip(numbered, parts) if p == part]) for part in sorted(set(parts))
-    ]
+    bodies: list[Body] = []
+    # An optimizer's group has a part for each parameter, and few of them differ.
+    lowered: dict[tuple, tuple[Body, list[int]]] = {}
+    positions = {arg: number for number, arg in enumerate(group.args)}
+    for part in sorted(set(parts)):
+        outputs = [each for each, own in zip(numbered, parts) if own == part]
+        nodes = _nodes_of_part(group, outputs)
+        if len(outputs) == len(numbered):
+            return [_lower_part(group, target, nodes, outputs)]
+        args = list(dict.fromkeys(v.root for node in nodes for v in node.operands if v.root in positions))
+        buffers = [*map(positions.__getitem__, args), *(len(positions) + number for number, _ in outputs)]
+        if (kind := structure(Graph(args, nodes, [output for _, output in outputs]))) in lowered:
+            body, its_buffers = lowered[kind]
+            bodies.append(_renumbered(body, dict(zip(its_buffers, buffers))))
+        else:
+            bodies.append(_lower_part(group, target, nodes, outputs))
+            lowered[kind] = bodies[-1], buffers
+    return bodies
 
 
-def _lower_part(group: Graph, target: Target, outputs: list[tuple[int, Value]]) -> Body:
+def _nodes_of_part(group: Graph, outputs: list[tuple[int, Value]]) -> list[Node]:
     if any(output.node is None or output.node.is_view for _, output in outputs):
         raise Unfusable("a result is only a view")
+    needed = graph.producers(output.node for _, output in outputs if output.node)
+    return [node for node in group.nodes if node in needed and not node.is_view]
+
+
+def _renumbered(body: Body, buffers: Mapping[int, int]) -> Body:
+    def change(term: Term) -> Term:
+        if term.op in ("load", "store"):
+            return terms.make(term.op, term.dtype, term.args, term.data._replace(buffer=buffers[term.data.buffer]))
+        return terms.make("scalar", term.dtype, (), buffers[term.data]) if term.op == "scalar" else term
+
+    new = terms.rewrite([store.term for store in body.stores], change)
+    return replace(body, stores=tuple(replace(store, term=new[store.term]) for store in body.stores))
+
+
+def _lower_part(group: Graph, target: Target, nodes: list[Node], outputs: list[tuple[int, Value]]) -> Body:
     stored = [output.node for _, output in outputs if output.node]
-    needed = graph.producers(stored)
-    nodes = [node for node in group.nodes if node in needed and not node.is_view]
     placement = place(nodes, list(dict.fromkeys([*filter(needs_a_loop, nodes), *stored])))
     while True:
         try:
