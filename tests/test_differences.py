@@ -192,6 +192,13 @@ def test_hooks_that_come_and_go(wrap):
     agree(scenario, wrap)
 
 
+def test_a_hook_in_another_module_that_shares_the_compiled_code():
+    plain, hooked = (nn.Sequential(nn.ModuleDict({"it's \n": nn.Tanh()})) for _ in range(2))
+    hooked[0]["it's \n"].register_forward_hook(lambda module, args, out: out * 0.5)
+    compiled, x = fusecut.compile(lambda model, x: model[0]["it's \n"](x) + 1), torch.ones(4)
+    torch.testing.assert_close([compiled(plain, x), compiled(hooked, x)], [x.tanh() + 1, x.tanh() / 2 + 1])
+
+
 def test_a_float16_gradient_overflows_as_in_eager(device):
     layer, x = nn.Linear(64, 64, bias=False).to(device), noise(device, 256, 64).abs()
     for run in (layer, fusecut.compile(layer)):
