@@ -14,7 +14,7 @@ from torch._dynamo import trace_rules
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.nn.utils._named_member_accessor import swap_tensor
 
-from fusecut.frontend import loss_only
+from fusecut.frontend import loss_only, torch_compat
 
 _WRAPPED = "_orig_mod."
 _codes: WeakKeyDictionary[type, CodeType] = WeakKeyDictionary()
@@ -48,6 +48,7 @@ class CompiledModule(OptimizedModule):
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
         """The wrapper has the name of what it wraps. The names of parameters and buffers follow from these."""
+        torch_compat.translate_checkpoint_names(_with_wrappers)
         memo = set() if memo is None else memo
         if self not in memo:
             memo.update([self] * remove_duplicate)
@@ -83,6 +84,7 @@ class CompiledModule(OptimizedModule):
         self._orig_mod.generate = replacement
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        torch_compat.translate_checkpoint_names(_with_wrappers)
         return self._orig_mod.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
@@ -100,6 +102,16 @@ class LossOnlyModule(CompiledModule):
     def _initialize(self) -> None:
         compiled = self.dynamo_ctx(loss_only.without_other_tensors(self._orig_mod))
         self.forward = loss_only.checked(compiled, self._orig_mod)
+
+
+def _with_wrappers(module: Any, name: str) -> str:
+    """The name as under `torch.compile`, which is how PyTorch's distributed checkpoints must get it."""
+    path = ""
+    for part in name.split("."):
+        while part and isinstance(module, CompiledModule) and f"{part}." != _WRAPPED:
+            module, path = module._orig_mod, path + _WRAPPED
+        module, path = getattr(module, part, None), f"{path}{part}."
+    return path[:-1]
 
 
 @contextmanager

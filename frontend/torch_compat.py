@@ -1,12 +1,13 @@
 """The releases of PyTorch that fusecut is tested with, and every patch that it makes to PyTorch.
 
-Each patch lasts for one `with` block. One that finds nothing to replace raises, so a change in PyTorch is noticed.
+Most last for one `with` block. One that finds nothing to replace raises, so a change in PyTorch is noticed.
 """
 
 from __future__ import annotations
 
 import inspect
 import logging
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -90,7 +91,7 @@ def guard_module_hooks() -> None:
         guards = context.guards_context.dynamo_guards
         is_of_hooks = GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
         tables = [guard.originating_source for guard in guards if guard.create_fn is is_of_hooks]
-        if torch.__version__ < "2.13":  # where these take next to no time in a call
+        if release() < (2, 13):  # where these take next to no time in a call
             for table in tables:
                 guards.add(table.make_guard(GuardBuilder.SEQUENCE_LENGTH))
         elif tables:
@@ -124,9 +125,21 @@ def _guard_all_empty(builder: GuardBuilder, tables: Sequence[Source]) -> None:
 @cache
 def allow_ignored_logging_functions() -> None:
     """Torch 2.11 logs a traceback after each compilation if that setting holds a function, which JSON cannot."""
-    if torch.__version__ < "2.13":
+    if release() < (2, 13):
         logger = logging.getLogger("torch._dynamo.metrics_context")
         logger.addFilter(lambda record: not record.exc_info or "JSON serializable" not in str(record.exc_info[1]))
+
+
+def translate_checkpoint_names(translate: Callable[[torch.nn.Module, str], str]) -> None:
+    """Makes `torch.distributed.checkpoint.state_dict`, if it is in use, pass a model's names through `translate`."""
+    module = sys.modules.get("torch.distributed.checkpoint.state_dict")
+    if module and not hasattr(resolve := module._get_fqns, "translate"):
+
+        def translated(model: torch.nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
+            return resolve(model, translate(model, name), *args, **kwargs)
+
+        translated.translate = translate  # type: ignore[attr-defined]
+        module._get_fqns = translated  # type: ignore[attr-defined]
 
 
 def with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed import _functional_collectives as collectives
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard
@@ -82,6 +83,10 @@ def fsdp2(device):
             torch.testing.assert_close(train(ours := sharded(compiles), device), expected)
         assert observed.launches and not observed.record.reasons
         torch.testing.assert_close(*({k: v.full_tensor() for k, v in m.state_dict().items()} for m in (ours, eager)))
+        whole = StateDictOptions(full_state_dict=True)
+        zeros = {name: each * 0 for name, each in get_model_state_dict(eager, options=whole).items()}
+        set_model_state_dict(ours, dict(zeros), options=whole)
+        torch.testing.assert_close(get_model_state_dict(ours, options=whole), zeros)
 
 
 def collectives_in_order(device):

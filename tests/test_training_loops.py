@@ -2,12 +2,14 @@
 
 import copy
 from functools import partial
+from itertools import permutations
 
 import accelerate
 import pytest
 import torch
 import transformers
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import fusecut
 from benchmarks.zoo import ZOO
@@ -38,6 +40,23 @@ def test_state_dict_moves_both_ways(parent, device):
     with observing() as observed:
         inner(x)
     assert not observed.launches
+
+
+@pytest.mark.parametrize("parent", [lambda module: module, nn.Sequential], ids=["alone", "inside-a-parent"])
+def test_distributed_checkpoints_move_both_ways(parent, device):
+    def trained(model):
+        optimizer = torch.optim.AdamW(model.parameters())
+        model(noise(device, 4, 8)).square().sum().backward()
+        optimizer.step()
+        return model, optimizer
+
+    for wrap_source, wrap_loaded in permutations([fusecut.compile, lambda module: module]):
+        source, loaded = (trained(parent(wrap(new_model(device)))) for wrap in (wrap_source, wrap_loaded))
+        weights, moments = get_state_dict(*source)
+        assert list(weights) == list(parent(new_model(device)).state_dict())
+        set_state_dict(*loaded, model_state_dict=dict(weights), optim_state_dict=moments)
+        again = get_state_dict(*loaded)
+        torch.testing.assert_close((again[0], again[1]["state"]), (weights, moments["state"]), rtol=0, atol=0)
 
 
 def test_grad_scaler_with_accumulation(device):
