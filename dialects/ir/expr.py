@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import math
 from collections.abc import Callable, Iterable, Mapping
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from types import CodeType
 from typing import TypeAlias
 
@@ -53,12 +53,16 @@ class Expr:
         return isinstance(other, Expr) and self.terms == other.terms
 
     def __add__(self, other: Size) -> Size:
+        if other == 0:
+            return self
         merged = dict(self.terms)
         for monomial, factor in terms(other).items():
             merged[monomial] = merged.get(monomial, 0) + factor
         return _polynomial(merged)
 
     def __mul__(self, other: Size) -> Size:
+        if isinstance(other, int):
+            return Expr({monomial: factor * other for monomial, factor in self.terms.items()}) if other else 0
         product: dict[Monomial, int] = {}
         for left, a in self.terms.items():
             for right, b in terms(other).items():
@@ -91,6 +95,7 @@ def _polynomial(parts: dict[Monomial, int]) -> Size:
     return Expr(parts) if any(parts) else parts.get((), 0)
 
 
+@lru_cache(maxsize=1024, typed=True)
 def symbol(name: str) -> Expr:
     return Expr({(name,): 1})
 

@@ -13,9 +13,10 @@ import torch
 from fusecut.dialects import facts
 from fusecut.dialects.dtypes import math_type
 from fusecut.dialects.facts import FACTS, Kind
+from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.expr import Expr, Size
-from fusecut.dialects.ir.graph import Node, Value
+from fusecut.dialects.ir.graph import Node, Value, frozen
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Address, Check, Term, apply, const
 
@@ -26,6 +27,15 @@ SCALAR_DTYPES = {"int": torch.int64, "float": torch.float64, "bool": torch.bool}
 
 class Unfusable(Exception):
     """These ops cannot share a kernel. The message says why."""
+
+
+def signature(node: Node) -> tuple:
+    """Everything about one op that its lowering depends on, apart from where its operands come from."""
+
+    def described(value: Value) -> Any:
+        return (value.layout, value.offset, value.root.layout) if value.layout else value.kind
+
+    return node.target, frozen(node.args, described), node.result.layout, attr.lowering_key(node.attrs)
 
 
 def needs_a_loop(node: Node) -> bool:

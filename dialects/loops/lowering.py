@@ -7,15 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import reduce
 from itertools import product
-from typing import Any
 
 import torch
 
 from fusecut.dialects import facts
-from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.expr import Size
-from fusecut.dialects.ir.graph import Graph, Node, Value, frozen
+from fusecut.dialects.ir.graph import Graph, Node, Value
 from fusecut.dialects.loops.body import PACK, Body, Level, Store
 from fusecut.dialects.loops.elements import (
     MAX_UNROLL,
@@ -25,6 +23,7 @@ from fusecut.dialects.loops.elements import (
     fold_op,
     kept_index,
     needs_a_loop,
+    signature,
 )
 from fusecut.dialects.loops.placement import Axis, Placement, leaves, place, strided, volume
 from fusecut.dialects.scalar import terms
@@ -41,15 +40,6 @@ MAX_SEGMENTED_COLUMNS = 4096
 MAX_SEGMENTED_REDUCTIONS = 6
 # Each segment leaves partial sums, which must be small beside its rows.
 MIN_SEGMENT_ROWS = 32
-
-
-def signature(node: Node) -> tuple:
-    """Everything about one op that its lowering depends on, apart from where its operands come from."""
-
-    def described(value: Value) -> Any:
-        return (value.layout, value.offset, value.root.layout) if value.layout else value.kind
-
-    return node.target, frozen(node.args, described), node.result.layout, attr.lowering_key(node.attrs)
 
 
 def structure(group: Graph) -> tuple:

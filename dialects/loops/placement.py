@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
 
 import torch
 
@@ -16,7 +18,15 @@ from fusecut.dialects import facts
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Node, Value
-from fusecut.dialects.loops.elements import SCALAR_DTYPES, Elements, Unfusable, kept_index, loop_shape, needs_a_loop
+from fusecut.dialects.loops.elements import (
+    SCALAR_DTYPES,
+    Elements,
+    Unfusable,
+    kept_index,
+    loop_shape,
+    needs_a_loop,
+    signature,
+)
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Term
 
@@ -39,7 +49,10 @@ class Axis:
 
 
 def leaves(axes: Iterable[Axis]) -> list[Axis]:
-    return [leaf for axis in axes for leaf in (leaves(axis.parts) if axis.parts else [axis])]
+    found: list[Axis] = []
+    for axis in axes:
+        found += leaves(axis.parts) if axis.parts else (axis,)
+    return found
 
 
 def strided(axes: Iterable[Axis], stride: Size = 1) -> list[tuple[Axis, Size]]:
@@ -95,6 +108,19 @@ class _Probe(Elements):
         return terms.make("scalar", torch.bool), position
 
 
+def _accesses(node: Node) -> list[tuple[Value, list[Size]]]:
+    """What `_Probe` finds, once for all equal ops: fusing tries each op in many groups."""
+    roots = [value.root for value in (node.result, *node.operands)]
+    if not (slot := _probe_slot(signature(node), *map(roots.index, roots))):
+        slot.append([(roots.index(root), strides) for root, strides in _Probe(node).accesses])
+    return [(roots[number], strides) for number, strides in slot[0]]
+
+
+@lru_cache(maxsize=4096)
+def _probe_slot(*structure: Any) -> list[list[tuple[int, list[Size]]]]:
+    return []
+
+
 def _take(pool: list[tuple[Axis, Size]], stride: Size, size: Size) -> list[Axis] | None:
     """The axes of `pool` that step through `size` elements `stride` apart, split to fit. Outermost first."""
     taken: list[Axis] = []
@@ -117,7 +143,7 @@ def _take(pool: list[tuple[Axis, Size]], stride: Size, size: Size) -> list[Axis]
 
 class _Placer:
     def __init__(self, nodes: Sequence[Node]) -> None:
-        self.accesses = {node: _Probe(node).accesses for node in nodes}
+        self.accesses = {node: _accesses(node) for node in nodes}
         self.dims: dict[Node, list[list[Axis]]] = {}
         self.seen: dict[Value, list[tuple[Axis, Size]]] = {}
 

@@ -10,7 +10,8 @@ from functools import cache
 
 import torch
 from torch_mlir import ir
-from torch_mlir._mlir_libs._torchMlir import register_dialect  # `dialects.torch` takes half a second to import
+from torch_mlir._mlir_libs import _mlir
+from torch_mlir._mlir_libs._torchMlir import register_dialect
 
 from fusecut.dialects.dtypes import DTYPES
 from fusecut.dialects.mlir.ops import Fusecut
@@ -47,9 +48,12 @@ def _context() -> ir.Context:
 def compiling() -> Iterator[ir.Context]:
     """Enters the context. One thread compiles at a time."""
     with _lock, _context() as context, ir.Location.unknown():
-        limit = sys.getrecursionlimit()
+        limit, packages = sys.getrecursionlimit(), _mlir.globals.dialect_search_modules
         sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
+        # The bindings would import a Python class for each op of torch-mlir, which takes a quarter of a second.
+        _mlir.globals.dialect_search_modules = []
         try:
             yield context
         finally:
+            _mlir.globals.dialect_search_modules = packages
             sys.setrecursionlimit(limit)

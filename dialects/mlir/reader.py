@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import cache, lru_cache
 from typing import Any
 from urllib.parse import unquote
 
@@ -77,14 +78,20 @@ def _attrs(attributes: Any) -> dict[str, Any]:
 
 
 def _value(type_: ir.Type, layout: str, attrs: dict[str, Any] | None = None) -> Value:
+    return Value(*_described(type_, layout), attrs)
+
+
+@lru_cache(maxsize=4096)
+def _described(type_: ir.Type, layout: str) -> tuple[Layout | str, str]:
+    """A value's layout, or else its kind, and its kind. Equal layouts are one object, and share what it derives."""
     text = str(type_)
     if text == "!fusecut.rng":
-        return Value(Layout.parse(layout, (2,), torch.int64), "rng", attrs)
+        return Layout.parse(layout, (2,), torch.int64), "rng"
     if text == "!fusecut.journal":
-        return Value(graph.new_journal().layout, "journal", attrs)
+        return graph.new_journal().layout, "journal"
     if not text.startswith("!torch.vtensor"):
         kind = text.removeprefix("!torch.")
-        return Value(kind if kind in ("int", "float", "bool") else "any", attrs=attrs)
+        return (kind, kind) if kind in ("int", "float", "bool") else ("any", "any")
     match = re.fullmatch(r"!torch\.vtensor<\[(.*)\],(.*)>", text)
     if not match:
         raise ValueError(f"{text} has no rank")
@@ -94,7 +101,7 @@ def _value(type_: ir.Type, layout: str, attrs: dict[str, Any] | None = None) -> 
     parsed = Layout.parse(layout, [int(size) for size in sizes if size != "?"], _DTYPES.get(match[2], torch.bits8))
     if len(sizes) != parsed.rank or any(size not in ("?", str(known)) for size, known in zip(sizes, parsed.sizes)):
         raise ValueError(f"{text} does not have the sizes in 'fusecut.layout'")
-    return Value(parsed, attrs=attrs)
+    return parsed, "tensor"
 
 
 def _literal(op: ir.Operation, operands: list[Any]) -> Any:
@@ -111,13 +118,16 @@ def _literal(op: ir.Operation, operands: list[Any]) -> Any:
 def _with_enums(overload: Any, args: list[Any]) -> list[Any]:
     if isinstance(overload, str):
         return args
-    if len(args) != len(overload._schema.arguments):
+    if len(args) != len(enums := _enums(overload)):
         raise ValueError(f"{len(args)} operands do not fit {overload._schema}")
-    typed = []
-    for argument, arg in zip(overload._schema.arguments, args):
-        members = ENUM_CODES.get(str(argument.real_type).removeprefix("Optional[").removesuffix("]"), {})
-        typed.append(next((member for member, code in members.items() if code == arg), arg))
-    return typed
+    return [members.get(arg, arg) if type(arg) is int else arg for members, arg in zip(enums, args)]
+
+
+@cache
+def _enums(overload: Any) -> list[dict[int, Any]]:
+    """For each argument of an op, what its integer codes stand for."""
+    types = (str(each.real_type).removeprefix("Optional[").removesuffix("]") for each in overload._schema.arguments)
+    return [{code: member for member, code in ENUM_CODES.get(name, {}).items()} for name in types]
 
 
 def _node(op: ir.Operation, args: list[Any], values: dict[ir.Value, Any]) -> Node:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -36,9 +36,9 @@ class Formula:
     names: tuple[str, ...] = ()
 
     def __call__(self, at: Operands, node: Node, index: Sequence[Size]) -> Term:
-        schema = {argument.name: argument for argument in node.target._schema.arguments}
-        names = self.names or tuple(schema)
-        numeric = {name for name in names if node.arg(name) is not None and _is_numeric(str(schema[name].type))}
+        is_numeric = _numeric_arguments(node.target)
+        names = self.names or tuple(is_numeric)
+        numeric = {name for name in names if node.arg(name) is not None and is_numeric[name]}
         dtype = node.result.layout.dtype
         if self.promotion is Promotion.COMMON:
             dtype = _common_dtype(*(node.arg(name) for name in names if name in numeric))
@@ -56,8 +56,12 @@ class Formula:
         return self.function(*map(operand, names))
 
 
-def _is_numeric(schema_type: str) -> bool:
-    return schema_type.removeprefix("Optional[").removesuffix("]") in ("Tensor", "number", "float")
+@cache
+def _numeric_arguments(overload: Any) -> dict[str, bool]:
+    return {
+        argument.name: str(argument.type).removeprefix("Optional[").removesuffix("]") in ("Tensor", "number", "float")
+        for argument in overload._schema.arguments
+    }
 
 
 def _common_dtype(*args: Any) -> torch.dtype:

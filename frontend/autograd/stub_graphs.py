@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import fx
 from torch._guards import TracingContext
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from fusecut.dialects.ir import signature
 from fusecut.frontend.autograd.executable import Executable
@@ -64,7 +65,7 @@ def _one_call(program: Run, inputs: Sequence[tuple[str, dict]], outputs: Sequenc
             for number, output in enumerate(outputs)
         )
     )
-    return fx.GraphModule(torch.nn.Module(), graph)
+    return _LazyGraphModule(torch.nn.Module(), graph)
 
 
 def boxed(program: Run) -> Run:

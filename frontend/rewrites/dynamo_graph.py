@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
+from torch.fx._lazy_graph_module import _LazyGraphModule
 
 _TORCH_MODULES = ("torch", "torch.nn.functional", "torch.functional", "torch._C._nn", "_operator", "math")
 
@@ -144,7 +145,8 @@ def copy_of(module: fx.GraphModule, made: dict[fx.GraphModule, fx.GraphModule] |
         copies[node].name = node.name
         if hasattr(node, "_dynamo_source"):
             copies[node]._dynamo_source = node._dynamo_source
-    copy = made[module] = fx.GraphModule(module, graph)
+    kind = _LazyGraphModule if isinstance(module, _LazyGraphModule) else fx.GraphModule
+    copy = made[module] = kind(module, graph)
     copy.meta.update(module.meta)
     for name in vars(module).keys() - vars(copy).keys() - {"forward"}:
         setattr(copy, name, getattr(module, name))

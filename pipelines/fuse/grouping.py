@@ -15,7 +15,7 @@ from fusecut.dialects.facts import Kind
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Graph, Node, Value, overloads, remap
 from fusecut.dialects.loops import cost, lowering
-from fusecut.dialects.loops.elements import Unfusable, loop_shape, needs_a_loop
+from fusecut.dialects.loops.elements import Unfusable, loop_shape, needs_a_loop, signature
 from fusecut.dialects.target import Target
 from fusecut.pipelines.fuse.dag import Dag
 
@@ -93,7 +93,7 @@ class Grouping:
             reason = facts.why_not_fusable(node)
             if reason is None:
                 self.reads[node] = facts.operands_read(node)
-                self.signatures[node] = _numbered(lowering.signature(node))
+                self.signatures[node] = _numbered(signature(node))
                 if isinstance(alone := self._estimate([node], [node.result]), str):
                     reason = alone
                     del self.signatures[node]
@@ -336,8 +336,8 @@ class Grouping:
 _numbers: dict[tuple, int] = {}
 
 
-def _numbered(signature: tuple) -> int:
-    return _numbers.setdefault(signature, len(_numbers))
+def _numbered(described: tuple) -> int:
+    return _numbers.setdefault(described, len(_numbers))
 
 
 @lru_cache(maxsize=1 << 14)
