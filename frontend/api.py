@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -13,6 +14,9 @@ from fusecut.frontend import loss_only
 from fusecut.frontend.backend import backend
 from fusecut.frontend.compiled_module import CompiledModule, LossOnlyModule
 from fusecut.pipelines.options import Options, with_mode
+
+# Each release adds some, such as `recompile_limit`.
+_OF_TORCH_COMPILE = inspect.signature(torch.compile).parameters.keys() - {"model", "backend"}
 
 
 def compile(
@@ -30,20 +34,20 @@ def compile(
     Without `fn_or_module` it returns a decorator. The other parameters are those of `torch.compile`. The options, by
     name or in `options`, are `loss_only` and the fields of `fusecut.pipelines.options.Options`.
     """
+    for_dynamo = {name: named.pop(name) for name in named.keys() & _OF_TORCH_COMPILE}
+    for_dynamo |= {"dynamic": dynamic, "fullgraph": fullgraph}
     options = with_mode(mode, {**(options or {}), **named})
     if not isinstance(is_loss_only := options.pop("loss_only", False), bool):
         raise TypeError(f"loss_only must be True or False, not {is_loss_only!r}")
     Options.of(**options)
     if fn_or_module is None:
-        return partial(
-            compile, dynamic=dynamic, fullgraph=fullgraph, disable=disable, loss_only=is_loss_only, **options
-        )
+        return partial(compile, disable=disable, loss_only=is_loss_only, **for_dynamo, **options)
     if not callable(fn_or_module):
         raise TypeError(f"fusecut.compile takes a function or a module, not {type(fn_or_module).__name__}")
     if disable:
         return fn_or_module
     # Dynamo compares a backend's options before it reuses compiled code.
-    compile_ = torch.compile(backend=backend, dynamic=dynamic, fullgraph=fullgraph, options=options or None)
+    compile_ = torch.compile(backend=backend, options=options or None, **for_dynamo)
     if is_loss_only and not isinstance(fn_or_module, torch.nn.Module):
         return loss_only.checked(compile_(loss_only.without_other_tensors(fn_or_module)), fn_or_module)
     if not isinstance(made := compile_(fn_or_module), OptimizedModule):

@@ -59,6 +59,15 @@ def test_bad_arguments():
         fusecut.compile(gated, options={"triton.cudagraphs": True})
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="torch.compile has no such parameter")
+def test_newer_parameters_reach_dynamo():
+    compiled = fusecut.compile(recompile_limit=1, dynamic=False)(gated)
+    with observing() as observed:
+        for size in (4, 5, 6):
+            compiled(torch.ones(size), torch.ones(size))
+    assert len(observed.launches) == 1
+
+
 def test_disable_compiles_nothing():
     assert fusecut.compile(gated, disable=True) is fusecut.compile(disable=True)(gated) is gated
 

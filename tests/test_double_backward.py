@@ -184,3 +184,36 @@ def test_a_traced_call_of_grad_follows_its_inputs_histories_and_hooks(traced_cal
 def test_a_traced_call_of_grad_refuses_a_custom_function(traced_calls):
     with pytest.raises(RuntimeError, match=r"custom `autograd\.Function`"):
         fusecut.compile(lambda x: gradient(Square.apply(x.sin()), x) * x, fullgraph=True)(noise("cpu", 4, grad=True))
+
+
+@pytest.mark.parametrize("double_backward", [False, True])
+def test_a_vectorized_jacobian(device, double_backward):
+    def fn(x, weight):
+        hidden = torch.nn.functional.dropout((x @ weight).tanh(), 0.25)
+        return hidden * x, hidden.sum()
+
+    args, jacobians = (noise(device, 3, 4), noise(device, 4, 4)), []
+    for run in (fn, fusecut.compile(fn, eager_random=True, double_backward=double_backward)):
+        torch.manual_seed(0)
+        with observing() as observed:
+            jacobians.append(torch.autograd.functional.jacobian(run, args, vectorize=True))
+    torch.testing.assert_close(*jacobians)
+    assert len(observed.launches) > 13
+
+
+def test_batched_gradients_do_not_repeat_a_write():
+    class Counted(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, count):
+            ctx.save_for_backward(count)
+            return x.sin()
+
+        @staticmethod
+        def backward(ctx, tangent):
+            ctx.saved_tensors[0].add_(1)
+            return tangent * 2, None
+
+    x, count = torch.ones(3, requires_grad=True), torch.zeros(2)
+    y = fusecut.compile(lambda x: Counted.apply(x, count) * x, fullgraph=True)(x)
+    with pytest.raises(RuntimeError, match="would repeat a write"):
+        torch.autograd.grad(y, x, torch.eye(3), is_grads_batched=True)

@@ -20,6 +20,7 @@ from fusecut.dialects.ir.graph import Module, Value
 from fusecut.dialects.mlir import bytecode
 from fusecut.dialects.mlir.context import compiling
 from fusecut.frontend import progress, record
+from fusecut.frontend.autograd import batched
 from fusecut.frontend.cache import store
 from fusecut.frontend.cache.key import Key
 from fusecut.frontend.errors import NotCached
@@ -84,7 +85,8 @@ class Executable:
         self.forward = programs["forward"].run
         if "backward" in programs:
             self.specialized = {optimized.absent: programs["backward"]}
-            self._backward = self._specialized_backward if optimized.cut else programs["backward"].run
+            self._unreplayed = self._specialized_backward if optimized.cut else programs["backward"].run
+            self._backward = self._unreplayed
 
     def _build(self, final: Module, dump: Dump) -> record.Compiled:
         with compiling(), unset_fake_temporarily():
@@ -94,6 +96,8 @@ class Executable:
         return record.Compiled(final, programs)
 
     def backward(self, args: list[Any]) -> list[Any]:
+        if any(map(batched.is_batched, args[len(args) - self.tangents :])):
+            return batched.for_each_sample(self.compiled.programs["backward"], self._unreplayed, args)
         if self.tangents and all(tangent is None for tangent in args[-self.tangents :]):
             # A later graph had no gradient for any result, and eager would not have come here.
             return [None] * len(self.compiled.programs["backward"].graph.outputs)
