@@ -17,7 +17,7 @@ from fusecut.codegen.iree import compiler
 from fusecut.dialects.ir.graph import Module
 from fusecut.dialects.target import Target, for_gpu
 from fusecut.frontend import progress, record, torch_compat
-from fusecut.frontend.autograd import double_backward, inner_gradients
+from fusecut.frontend.autograd import double_backward, inner_gradients, pending_inputs
 from fusecut.frontend.autograd.forward_mode import guarded_against_tangents
 from fusecut.frontend.autograd.late import LateCompiler
 from fusecut.frontend.autograd.replanning import Replanning
@@ -73,7 +73,8 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Optio
 
 
 def _compile_whole(gm: GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
-    compilation = _Compilation(gm, options)
+    compilation, pending = _Compilation(gm, options), pending_inputs.positions(example_inputs)
+    example_inputs = pending_inputs.examples(example_inputs, pending)
     context = Context(options, example_inputs, compilation.target, has_variants=TracingContext.try_get() is not None)
     with torch_compat.without_saved_tensor_hooks():
         compiled = compilation.variant(context, compilation.dump)
@@ -83,8 +84,9 @@ def _compile_whole(gm: GraphModule, example_inputs: Sequence[Any], options: Opti
     if options.double_backward and compilation.has_backward:
         compiled = compilation.differentiable(compiled, example_inputs)
     compiled = guarded_against_tangents(compiled, compilation.uncompiled)
-    # Outermost, since the rewrites' proofs, and the masks that are read before a call, assume inputs that lie apart.
-    return guarded_against_overlap(compiled, compilation.uncompiled, example_inputs, compilation.written)
+    # Around those, as the rewrites' proofs, and the masks that are read before a call, assume inputs that lie apart.
+    compiled = guarded_against_overlap(compiled, compilation.uncompiled, example_inputs, compilation.written)
+    return pending_inputs.awaiting(compiled, compilation.uncompiled, pending, compilation.written)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from torch.distributed import _functional_collectives as collectives
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Replicate, Shard
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -154,11 +154,34 @@ def with_fsdp2(device):
     tensor_parallel(device, by_sequence=True, with_fsdp=True)
 
 
+def pending_input(device):
+    """A redistributed tensor is still on its way when the compiled code gets it. Its source must get its gradient."""
+    mesh = init_device_mesh(device, (dist.get_world_size(),))
+
+    def gradients(fn):
+        found = []
+        for rows, as_view in ((4, False), (4, True), (6, True), (10, False), (10, None)):
+            x = torch.linspace(0, 1, rows * 8, device=device).view(rows, 8).requires_grad_()
+            gathered = DTensor.from_local(x, mesh, [Shard(0)]).redistribute(mesh, [Replicate()], async_op=True)
+            local = gathered.to_local().clone() if as_view is None else gathered.to_local()
+            local = local.view(-1, 8) if as_view else local
+            (fn(local) * local).sum().backward()
+            found.append(x.grad)
+        return found
+
+    def reads(x):
+        return x.sin() * x.shape[0] + 1
+
+    with observing() as observed:
+        torch.testing.assert_close(gradients(fusecut.compile(reads, fullgraph=True)), gradients(reads))
+    assert observed.launches and not observed.record.reasons
+
+
 def main(device, folder):
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
-    for case in (ddp, fsdp2, collectives_in_order, tensor_parallel, sequence_parallel, with_fsdp2):
+    for case in (ddp, fsdp2, collectives_in_order, tensor_parallel, sequence_parallel, with_fsdp2, pending_input):
         case(device)
         Path(folder, f"{case.__name__}.{dist.get_rank()}").touch()
     dist.destroy_process_group()
