@@ -52,4 +52,4 @@ def compile(
         return loss_only.checked(compile_(loss_only.without_other_tensors(fn_or_module)), fn_or_module)
     if not isinstance(made := compile_(fn_or_module), OptimizedModule):
         return made
-    return (LossOnlyModule if is_loss_only else CompiledModule)(made._orig_mod, made.dynamo_ctx)
+    return (LossOnlyModule if is_loss_only else CompiledModule).around(made._orig_mod, made.dynamo_ctx)

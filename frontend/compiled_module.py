@@ -1,12 +1,13 @@
-"""A compiled module whose names and checkpoints are those of the plain one."""
+"""A compiled module whose names, signature and checkpoints are those of the plain one."""
 
 from __future__ import annotations
 
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from functools import wraps
-from types import CodeType, MethodType
+from functools import cache, wraps
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -36,7 +37,22 @@ def _inlining(module: Any) -> Callable[..., Any]:
 class CompiledModule(OptimizedModule):
     """`torch.compile`'s wrapper without the `_orig_mod.` that it puts in every key. It still loads such keys."""
 
+    @classmethod
+    def around(cls, module: Any, context: Any) -> CompiledModule:
+        return _subclass_for(cls, type(_presented(module)))(module, context)  # type: ignore[arg-type]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        kind = LossOnlyModule if isinstance(self, LossOnlyModule) else CompiledModule
+        return kind.around, (self._orig_mod, self.dynamo_ctx)
+
+    def _get_name(self) -> str:
+        return _presented(self._orig_mod)._get_name()
+
     def _initialize(self) -> None:
+        self._compile_forward()
+        _copy_signature(_presented(self._orig_mod).forward, self.forward)
+
+    def _compile_forward(self) -> None:
         super()._initialize()
         module = self._orig_mod
         if (
@@ -99,9 +115,31 @@ class CompiledModule(OptimizedModule):
 
 
 class LossOnlyModule(CompiledModule):
-    def _initialize(self) -> None:
+    def _compile_forward(self) -> None:
         compiled = self.dynamo_ctx(loss_only.without_other_tensors(self._orig_mod))
         self.forward = loss_only.checked(compiled, self._orig_mod)
+
+
+def _presented(module: Any) -> Any:
+    """The model whose name and parameters of `forward` a wrapper shows: for one of peft's, the model inside it.
+
+    transformers' `Trainer` reads from them which columns to keep, which are labels, and whether labels are shifted.
+    """
+    return module.get_base_model() if hasattr(type(module), "get_base_model") else module
+
+
+@cache
+def _subclass_for(kind: type, presented: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(*args, **kwargs)
+
+    _copy_signature(inspect.getattr_static(presented, "forward"), forward)
+    return type(f"Compiled{presented.__name__}", (kind,), {"forward": forward})
+
+
+def _copy_signature(source: Any, function: Any) -> None:
+    if isinstance(source, FunctionType | MethodType) and isinstance(function, FunctionType):
+        function.__signature__ = inspect.signature(source)  # type: ignore[attr-defined]
 
 
 def _with_wrappers(module: Any, name: str) -> str:

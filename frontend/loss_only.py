@@ -54,7 +54,9 @@ def checked(compiled: Callable[..., Any], fn: Callable[..., Any]) -> Callable[..
         breaks = len(utils.graph_break_reasons)
         with config.patch(**fewer_breaks()):
             result = compiled(*args, **kwargs)
-        is_training = getattr(fn, "training", True) and any(each.requires_grad for each in _tensors(result))
+        is_training = getattr(getattr(fn, "__self__", fn), "training", True) and any(
+            each.requires_grad for each in _tensors(result)
+        )
         is_a_loss = isinstance(result, Tensor) and result.dim() == 0
         if is_training and torch.is_grad_enabled() and not is_a_loss and _fields(result).get("loss") is None:
             raise ValueError(

@@ -120,6 +120,25 @@ def test_transformers_trainer(device, tmp_path, request, monkeypatch):
     torch.testing.assert_close(saved.state_dict(), model.state_dict(), check_device=False)
 
 
+@pytest.mark.parametrize("adapts", [False, True], ids=["whole", "lora"])
+def test_the_trainer_reads_a_compiled_module_as_the_plain_one(adapts, tmp_path):
+    def trainer(wrap):
+        model, batch = ZOO["llama"].build(small=True)
+        model = wrap(lora.with_adapters(model) if adapts else model)
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, label_smoothing_factor=0.1, report_to="none")
+        places = torch.arange(batch["input_ids"].shape[1]) * 3
+        rows = [{"input_ids": row, "labels": row, "position_ids": places, "text": ""} for row in batch["input_ids"]]
+        return transformers.Trainer(model, arguments, eval_dataset=rows)
+
+    try:
+        expected = trainer(lambda model: model).evaluate()["eval_loss"]
+        with observing() as observed:
+            assert trainer(fusecut.compile).evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-6)
+    finally:
+        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    assert observed.launches
+
+
 @pytest.mark.slow
 def test_the_lora_example_compiles_every_layer():
     def losses(compiles):
