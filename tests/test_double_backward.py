@@ -201,6 +201,20 @@ def test_a_vectorized_jacobian(device, double_backward):
     assert len(observed.launches) > 13
 
 
+def test_the_gradient_of_a_vectorized_jacobian(device):
+    def fn(x):
+        return x.sin().exp() * x.sum()
+
+    def gradient(run):
+        jacobian = torch.autograd.functional.jacobian(run, x, vectorize=True, create_graph=True)
+        return torch.autograd.grad(jacobian.square().sum() + x.sum(), x)
+
+    x = noise(device, 4, grad=True)
+    torch.testing.assert_close(gradient(fusecut.compile(fn, double_backward=True)), gradient(fn))
+    with pytest.raises(RuntimeError, match="double_backward=True"):
+        gradient(fusecut.compile(fn))
+
+
 def test_batched_gradients_do_not_repeat_a_write():
     class Counted(torch.autograd.Function):
         @staticmethod

@@ -15,6 +15,7 @@ from torch import Tensor, fx
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
 
+from fusecut.frontend.autograd.batched import is_batched
 from fusecut.frontend.errors import Uncompilable
 from fusecut.frontend.importer.fake_values import storage_of
 from fusecut.frontend.importer.joint_graph import outputs_of
@@ -67,11 +68,13 @@ class Differentiable:
     def __call__(self, *args: Any) -> Any:
         return _Node.apply(self, *args)
 
-    def gradients(self, used: tuple[int, ...], wanted: tuple[int, ...]) -> Function:
+    def gradients(self, used: tuple[int, ...], wanted: tuple[int, ...], in_batches: bool) -> Function:
         """It takes the inputs and the tangents of the `used` results, and gives the `wanted` inputs' gradients."""
-        if (used, wanted) not in self.compiled:
+        if in_batches or (used, wanted) not in self.compiled:
             refuse_custom_functions(self.gm)
             function = _gradients_function(self.gm, self.modes, self.written, used, wanted)
+            if in_batches:  # Dynamo cannot take such tangents
+                return function
             torch.compiler.allow_in_graph(function)
             self.compiled[used, wanted] = self.compile(with_own_code(lambda *args: function(*args)))
         return self.compiled[used, wanted]
@@ -156,8 +159,9 @@ class _Node(torch.autograd.Function):
         given, found = [tangents[number] for number in used], ()
         if used and wanted and torch.is_grad_enabled():
             saved = dict(zip(ctx.positions, ctx.saved_tensors))
+            gradients = ctx.call.gradients(used, wanted, any(map(is_batched, given)))
             with _drawing_from(ctx.states):
-                found = ctx.call.gradients(used, wanted)(*(saved.get(*each) for each in enumerate(ctx.others)), *given)
+                found = gradients(*(saved.get(*each) for each in enumerate(ctx.others)), *given)
         elif used and wanted:
             roots, ends = [ctx.edges[number] for number in used], [ctx.leaves[at] for at in wanted]
             keeps = torch._C._autograd._get_current_graph_task_keep_graph()

@@ -10,7 +10,10 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from fusecut.frontend.autograd.batched import is_batched
 from fusecut.frontend.rewrites.tracing_limits import warn_once
+
+_NEEDS_OPTION = "double backward through compiled code needs `fusecut.compile(..., double_backward=True)`"
 
 
 def watching_results(
@@ -70,6 +73,8 @@ def _refuse_double_backward(function: Any) -> None:
 
     @torch.compiler.disable
     def backward(ctx: Any, *tangents: Any) -> Any:
+        if torch.is_grad_enabled() and any(map(is_batched, tangents)):  # they would not keep the node that raises later
+            raise RuntimeError(_NEEDS_OPTION)
         gradients = usual(ctx, *tangents)
         return _Final.apply(torch.empty(0, requires_grad=True), *gradients) if torch.is_grad_enabled() else gradients
 
@@ -83,4 +88,4 @@ class _Final(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *tangents: Tensor) -> NoReturn:
-        raise RuntimeError("double backward through compiled code needs `fusecut.compile(..., double_backward=True)`")
+        raise RuntimeError(_NEEDS_OPTION)
