@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from fusecut.frontend.autograd.batched import is_batched
 from fusecut.frontend.rewrites.tracing_limits import warn_once
@@ -73,7 +74,8 @@ def _refuse_double_backward(function: Any) -> None:
 
     @torch.compiler.disable
     def backward(ctx: Any, *tangents: Any) -> Any:
-        if torch.is_grad_enabled() and any(map(is_batched, tangents)):  # they would not keep the node that raises later
+        # Newer releases pass one list. Batched gradients would not keep the node that raises later.
+        if torch.is_grad_enabled() and any(map(is_batched, tree_leaves(tangents))):
             raise RuntimeError(_NEEDS_OPTION)
         gradients = usual(ctx, *tangents)
         return _Final.apply(torch.empty(0, requires_grad=True), *gradients) if torch.is_grad_enabled() else gradients
