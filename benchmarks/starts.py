@@ -7,7 +7,6 @@ and before the compiler is imported. The layers are narrow, since their width ch
 import argparse
 import multiprocessing
 import os
-import statistics
 import sys
 import tempfile
 import time
@@ -102,12 +101,17 @@ def main() -> int:
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--only", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--no-inductor", action="store_true", help="skip the contender that takes longest")
+    parser.add_argument("--runs", type=int, default=3, help="the contenders take turns, and the least time counts")
     args = parser.parse_args()
+    if args.runs < 1:
+        parser.error("--runs must be at least 1")
+    backends = BACKENDS[: 3 - args.no_inductor]
     for case in args.only:
-        alone = statistics.mean(cold_and_warm(case, "eager", args.device))
+        runs = [{backend: cold_and_warm(case, backend, args.device) for backend in backends} for _ in range(args.runs)]
+        alone = min(min(run["eager"]) for run in runs)
         print(f"{case}: Dynamo alone {alone:.1f}", flush=True)
-        for backend in BACKENDS[1 : 3 - args.no_inductor]:
-            cold, warm = cold_and_warm(case, backend, args.device)
+        for backend in backends[1:]:
+            cold, warm = map(min, zip(*(run[backend] for run in runs)))
             print(
                 f"  {backend}: cold {cold:.1f} ({cold / alone:.2f}x), warm {warm:.1f} ({warm / alone:.2f}x)", flush=True
             )
