@@ -25,8 +25,6 @@ def with_adapters(model: Any) -> Any:
 
 def train(model: Any, rows: list[dict], collator: Any, steps: int, compiles: bool) -> list[float]:
     """The loss of each step."""
-    if compiles:  # in place, since the `Trainer` loads checkpoints only into a model that it knows as peft's
-        model.forward = fusecut.compile(model.forward, loss_only=True, dynamic=True)
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder,
@@ -38,6 +36,7 @@ def train(model: Any, rows: list[dict], collator: Any, steps: int, compiles: boo
             save_strategy="no",
             report_to="none",
         )
+        model = fusecut.compile(model, loss_only=True, dynamic=True) if compiles else model
         trainer = transformers.Trainer(model, arguments, train_dataset=rows, data_collator=collator)
         trainer.remove_callback(transformers.ProgressCallback)
         trainer.train()
