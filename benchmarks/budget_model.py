@@ -106,7 +106,7 @@ def _joint_of_llama(layers: int, device: str) -> Graph:
 
 def _cut(joint: Graph, budget: int | None) -> tuple[Module | int, float]:
     """The split module or the smallest possible budget, and the seconds that finding it took from a cold cache."""
-    grouping._estimate_slot.cache_clear()
+    grouping.estimates.clear()
     module, start = Module({"joint": joint.copy()}), time.process_time()
     try:
         run_pass("min-cut", module, Options(memory_budget=budget))

@@ -108,7 +108,7 @@ def main() -> int:
     backends = BACKENDS[: 3 - args.no_inductor]
     for case in args.only:
         runs = [{backend: cold_and_warm(case, backend, args.device) for backend in backends} for _ in range(args.runs)]
-        alone = min(min(run["eager"]) for run in runs)
+        alone = min(run["eager"][0] for run in runs)
         print(f"{case}: Dynamo alone {alone:.1f}", flush=True)
         for backend in backends[1:]:
             cold, warm = map(min, zip(*(run[backend] for run in runs)))

@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 from fusecut.codegen.iree import compiler
 from fusecut.dialects.ir.graph import Module
 from fusecut.dialects.target import Target, for_gpu
-from fusecut.frontend import progress, record, torch_compat
+from fusecut.frontend import guards, progress, record, torch_compat
 from fusecut.frontend.autograd import double_backward, inner_gradients, pending_inputs
 from fusecut.frontend.autograd.forward_mode import guarded_against_tangents
 from fusecut.frontend.autograd.late import LateCompiler
@@ -53,7 +53,7 @@ def backend(
 @compiler.stopping_on_ctrl_c()
 def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     torch_compat.warn_if_untested()
-    torch_compat.guard_module_hooks()
+    guards.guard_module_hooks()
     _check_size(gm)
     tracing_limits.warn_of_writes_in_checkpoints(gm)
     if inner_gradients.calls(gm):

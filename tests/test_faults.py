@@ -76,7 +76,7 @@ def eventually(condition):
 @pytest.fixture
 def fake(tmp_path, monkeypatch):
     compiler.stop()
-    kernel._slot.cache_clear()
+    kernel.shared_variants.clear()
     compiler.wait(launch.parallel_for_source(), "cpu")
     monkeypatch.setenv("FUSECUT_CACHE_DIR", str(tmp_path / "cache"))
     yield FakeCompiler(tmp_path, monkeypatch)

@@ -13,6 +13,7 @@ import fusecut
 from benchmarks.zoo import ZOO
 from fusecut.codegen.backends.loops import kernel, philox
 from fusecut.dialects.ir import graph
+from fusecut.dialects.memo import Memo
 from fusecut.dialects.scalar import random_ops
 from fusecut.frontend.importer import eager_dropout
 from fusecut.runtime import random_ops_in_pytorch, rng
@@ -73,7 +74,7 @@ def test_kernel_gives_the_known_answers(counter, key, expected, device, monkeypa
 
     assert reference_philox(counter, key) == expected
     monkeypatch.setattr(philox, "stream_counter", starting_at_the_counter)
-    monkeypatch.setattr(kernel, "_slot", lambda structure: [])  # no other test may get this kernel
+    monkeypatch.setattr(kernel, "shared_variants", Memo(16))  # no other test may get this kernel
     assert drawn_words(4, as_state([*key, *counter[2:]], device), monkeypatch) == expected
 
 

@@ -55,9 +55,9 @@ def wrong_cosine(monkeypatch):
 
     sine = facts.Fact(facts.Kind.POINTWISE, pointwise.FORMULAS[torch.ops.aten.sin.default])
     monkeypatch.setitem(facts.FACTS, torch.ops.aten.cos.default, sine)
-    kernel._slot.cache_clear()
+    kernel.shared_variants.clear()
     yield
-    kernel._slot.cache_clear()
+    kernel.shared_variants.clear()
 
 
 def test_a_wrong_formula_is_found_and_shrunk(wrong_cosine):

@@ -82,8 +82,15 @@ def test_grad_scaler_with_accumulation(device):
     assert scale == eager_scale < 2**22 and len(observed.record.graphs) == 1 and observed.launches
 
 
+@pytest.fixture
+def reset_accelerate():
+    """A `Trainer` leaves its device and backend in accelerate's global state."""
+    yield (reset := partial(accelerate.state.AcceleratorState._reset_state, reset_partial_state=True))
+    reset()
+
+
 @pytest.mark.slow
-def test_transformers_trainer(device, tmp_path, request, monkeypatch):
+def test_transformers_trainer(device, tmp_path, request, monkeypatch, reset_accelerate):
     # Both libraries allow TF32 for a compiled model. Only accelerate's switch can be put back, and eager gets it too.
     monkeypatch.setattr("transformers.training_args.is_torch_tf32_available", lambda: False)
     request.addfinalizer(partial(setattr, torch.backends.cuda.matmul, "allow_tf32", False))
@@ -105,13 +112,11 @@ def test_transformers_trainer(device, tmp_path, request, monkeypatch):
         )
         rows = [{"input_ids": row, "labels": row} for row in batch["input_ids"]]
         trainer = transformers.Trainer(model, arguments, train_dataset=rows)
-        try:
-            trainer.train()
-        finally:
-            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        trainer.train()
         return model, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
 
     _, expected = train()
+    reset_accelerate()
     fusecut.register_with_accelerate()
     with observing() as observed:
         model, losses = train(torch_compile_backend="fusecut")
@@ -121,7 +126,7 @@ def test_transformers_trainer(device, tmp_path, request, monkeypatch):
 
 
 @pytest.mark.parametrize("adapts", [False, True], ids=["whole", "lora"])
-def test_the_trainer_reads_a_compiled_module_as_the_plain_one(adapts, tmp_path):
+def test_the_trainer_reads_a_compiled_module_as_the_plain_one(adapts, tmp_path, reset_accelerate):
     def trainer(wrap):
         model, batch = ZOO["llama"].build(small=True)
         model = wrap(lora.with_adapters(model) if adapts else model)
@@ -130,23 +135,17 @@ def test_the_trainer_reads_a_compiled_module_as_the_plain_one(adapts, tmp_path):
         rows = [{"input_ids": row, "labels": row, "position_ids": places, "text": ""} for row in batch["input_ids"]]
         return transformers.Trainer(model, arguments, eval_dataset=rows)
 
-    try:
-        expected = trainer(lambda model: model).evaluate()["eval_loss"]
-        with observing() as observed:
-            assert trainer(fusecut.compile).evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-6)
-    finally:
-        accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+    expected = trainer(lambda model: model).evaluate()["eval_loss"]
+    with observing() as observed:
+        assert trainer(fusecut.compile).evaluate()["eval_loss"] == pytest.approx(expected, rel=1e-6)
     assert observed.launches
 
 
 @pytest.mark.slow
-def test_the_lora_example_compiles_every_layer():
+def test_the_lora_example_compiles_every_layer(reset_accelerate):
     def losses(compiles):
         model = lora.with_adapters(ZOO["llama"].build(small=True)[0])
-        try:
-            return lora.train(model, rows, collate, 4, compiles)
-        finally:
-            accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+        return lora.train(model, rows, collate, 4, compiles)
 
     def collate(batch):
         tokens = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in batch], batch_first=True)

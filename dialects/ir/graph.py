@@ -314,3 +314,8 @@ def _is_strided_view(node: Node) -> bool:
     if node.target not in VIEWS or attr.ALIASES in node.attrs:
         return False
     return all(value.layout is not None and value.layout.opaque is None for value in (node.args[0], node.result))
+
+
+def type_name(type_: Any) -> str:
+    """Of a type in an op's schema, whether it is optional or not."""
+    return str(type_.getElementType() if isinstance(type_, torch.OptionalType) else type_)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from functools import cached_property
@@ -139,6 +139,9 @@ class Body:
             offset = expr.substitute(term.data.offset, values, known)
             return terms.make(term.op, term.dtype, term.args, term.data._replace(offset=offset))
 
+        return self.mapped(change)
+
+    def mapped(self, change: Callable[[Term], Term]) -> Body:
         new = terms.rewrite([store.term for store in self.stores], change)
         return replace(self, stores=tuple(replace(store, term=new[store.term]) for store in self.stores))
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import reduce
 from itertools import product
 
@@ -52,7 +51,8 @@ def structure(group: Graph) -> tuple:
 def lower(group: Graph, target: Target, parts: Sequence[int] = ()) -> list[Body]:
     """One body for each of a group's independent parts. `parts` gives each result's part. Raises Unfusable."""
     numbered = list(enumerate(group.outputs))
-    parts = parts or [0] * len(numbered)
+    if len(set(parts)) <= 1:
+        return [_lower_part(group, target, _nodes_of_part(group, numbered), numbered)] if numbered else []
     bodies: list[Body] = []
     # An optimizer's group has a part for each parameter, and few of them differ.
     lowered: dict[tuple, tuple[Body, list[int]]] = {}
@@ -60,8 +60,6 @@ def lower(group: Graph, target: Target, parts: Sequence[int] = ()) -> list[Body]
     for part in sorted(set(parts)):
         outputs = [each for each, own in zip(numbered, parts) if own == part]
         nodes = _nodes_of_part(group, outputs)
-        if len(outputs) == len(numbered):
-            return [_lower_part(group, target, nodes, outputs)]
         args = list(dict.fromkeys(v.root for node in nodes for v in node.operands if v.root in positions))
         buffers = [*map(positions.__getitem__, args), *(len(positions) + number for number, _ in outputs)]
         if (kind := structure(Graph(args, nodes, [output for _, output in outputs]))) in lowered:
@@ -86,8 +84,7 @@ def _renumbered(body: Body, buffers: Mapping[int, int]) -> Body:
             return terms.make(term.op, term.dtype, term.args, term.data._replace(buffer=buffers[term.data.buffer]))
         return terms.make("scalar", term.dtype, (), buffers[term.data]) if term.op == "scalar" else term
 
-    new = terms.rewrite([store.term for store in body.stores], change)
-    return replace(body, stores=tuple(replace(store, term=new[store.term]) for store in body.stores))
+    return body.mapped(change)
 
 
 def _lower_part(group: Graph, target: Target, nodes: list[Node], outputs: list[tuple[int, Value]]) -> Body:

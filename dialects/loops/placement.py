@@ -9,8 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
 
 import torch
 
@@ -27,6 +25,7 @@ from fusecut.dialects.loops.elements import (
     needs_a_loop,
     signature,
 )
+from fusecut.dialects.memo import Memo
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Term
 
@@ -108,17 +107,15 @@ class _Probe(Elements):
         return terms.make("scalar", torch.bool), position
 
 
+_probed: Memo[list[tuple[int, list[Size]]]] = Memo(4096)
+
+
 def _accesses(node: Node) -> list[tuple[Value, list[Size]]]:
     """What `_Probe` finds, once for all equal ops: fusing tries each op in many groups."""
     roots = [value.root for value in (node.result, *node.operands)]
-    if not (slot := _probe_slot(signature(node), *map(roots.index, roots))):
-        slot.append([(roots.index(root), strides) for root, strides in _Probe(node).accesses])
-    return [(roots[number], strides) for number, strides in slot[0]]
-
-
-@lru_cache(maxsize=4096)
-def _probe_slot(*structure: Any) -> list[list[tuple[int, list[Size]]]]:
-    return []
+    key = signature(node), *map(roots.index, roots)
+    found = _probed.get(key, lambda: [(roots.index(root), strides) for root, strides in _Probe(node).accesses])
+    return [(roots[number], strides) for number, strides in found]
 
 
 def _take(pool: list[tuple[Axis, Size]], stride: Size, size: Size) -> list[Axis] | None:

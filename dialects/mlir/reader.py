@@ -78,12 +78,13 @@ def _attrs(attributes: Any) -> dict[str, Any]:
 
 
 def _value(type_: ir.Type, layout: str, attrs: dict[str, Any] | None = None) -> Value:
-    return Value(*_described(type_, layout), attrs)
+    parsed, kind = _described(type_, layout)
+    return Value(parsed or kind, kind, attrs)
 
 
 @lru_cache(maxsize=4096)
-def _described(type_: ir.Type, layout: str) -> tuple[Layout | str, str]:
-    """A value's layout, or else its kind, and its kind. Equal layouts are one object, and share what it derives."""
+def _described(type_: ir.Type, layout: str) -> tuple[Layout | None, str]:
+    """A value's layout, if it has one, and its kind. Equal layouts are one object, and share what it derives."""
     text = str(type_)
     if text == "!fusecut.rng":
         return Layout.parse(layout, (2,), torch.int64), "rng"
@@ -91,7 +92,7 @@ def _described(type_: ir.Type, layout: str) -> tuple[Layout | str, str]:
         return graph.new_journal().layout, "journal"
     if not text.startswith("!torch.vtensor"):
         kind = text.removeprefix("!torch.")
-        return (kind, kind) if kind in ("int", "float", "bool") else ("any", "any")
+        return None, kind if kind in ("int", "float", "bool") else "any"
     match = re.fullmatch(r"!torch\.vtensor<\[(.*)\],(.*)>", text)
     if not match:
         raise ValueError(f"{text} has no rank")
@@ -126,7 +127,7 @@ def _with_enums(overload: Any, args: list[Any]) -> list[Any]:
 @cache
 def _enums(overload: Any) -> list[dict[int, Any]]:
     """For each argument of an op, what its integer codes stand for."""
-    types = (str(each.real_type).removeprefix("Optional[").removesuffix("]") for each in overload._schema.arguments)
+    types = (graph.type_name(each.real_type) for each in overload._schema.arguments)
     return [{code: member for member, code in ENUM_CODES.get(name, {}).items()} for name in types]
 
 

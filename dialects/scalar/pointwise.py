@@ -13,7 +13,7 @@ import torch
 
 from fusecut.dialects.dtypes import math_type
 from fusecut.dialects.ir.expr import Expr, Size
-from fusecut.dialects.ir.graph import Node, Value, overloads
+from fusecut.dialects.ir.graph import Node, Value, overloads, type_name
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.operands import Operands
 from fusecut.dialects.scalar.terms import Term, apply, const, select
@@ -59,7 +59,7 @@ class Formula:
 @cache
 def _numeric_arguments(overload: Any) -> dict[str, bool]:
     return {
-        argument.name: str(argument.type).removeprefix("Optional[").removesuffix("]") in ("Tensor", "number", "float")
+        argument.name: type_name(argument.type) in ("Tensor", "number", "float")
         for argument in overload._schema.arguments
     }
 

@@ -68,14 +68,15 @@ class Differentiable:
     def __call__(self, *args: Any) -> Any:
         return _Node.apply(self, *args)
 
-    def gradients(self, used: tuple[int, ...], wanted: tuple[int, ...], in_batches: bool) -> Function:
+    def eager_gradients(self, used: tuple[int, ...], wanted: tuple[int, ...]) -> Function:
         """It takes the inputs and the tangents of the `used` results, and gives the `wanted` inputs' gradients."""
-        if in_batches or (used, wanted) not in self.compiled:
-            refuse_custom_functions(self.gm)
-            function = _gradients_function(self.gm, self.modes, self.written, used, wanted)
-            if in_batches:  # Dynamo cannot take such tangents
-                return function
-            torch.compiler.allow_in_graph(function)
+        refuse_custom_functions(self.gm)
+        return _gradients_function(self.gm, self.modes, self.written, used, wanted)
+
+    def gradients(self, used: tuple[int, ...], wanted: tuple[int, ...]) -> Function:
+        """The same, compiled."""
+        if (used, wanted) not in self.compiled:
+            function = torch.compiler.allow_in_graph(self.eager_gradients(used, wanted))
             self.compiled[used, wanted] = self.compile(with_own_code(lambda *args: function(*args)))
         return self.compiled[used, wanted]
 
@@ -159,7 +160,8 @@ class _Node(torch.autograd.Function):
         given, found = [tangents[number] for number in used], ()
         if used and wanted and torch.is_grad_enabled():
             saved = dict(zip(ctx.positions, ctx.saved_tensors))
-            gradients = ctx.call.gradients(used, wanted, any(map(is_batched, given)))
+            # Dynamo cannot take batched tangents.
+            gradients = (ctx.call.eager_gradients if any(map(is_batched, given)) else ctx.call.gradients)(used, wanted)
             with _drawing_from(ctx.states):
                 found = gradients(*(saved.get(*each) for each in enumerate(ctx.others)), *given)
         elif used and wanted:

@@ -96,11 +96,13 @@ class Executable:
         return record.Compiled(final, programs)
 
     def backward(self, args: list[Any]) -> list[Any]:
-        if any(map(batched.is_batched, args[len(args) - self.tangents :])):
+        tangents = args[len(args) - self.tangents :]
+        if any(map(batched.is_batched, tangents)):
             return batched.for_each_sample(self.compiled.programs["backward"], self._unreplayed, args)
-        if self.tangents and all(tangent is None for tangent in args[-self.tangents :]):
+        if tangents and all(tangent is None for tangent in tangents):
             # A later graph had no gradient for any result, and eager would not have come here.
             return [None] * len(self.compiled.programs["backward"].graph.outputs)
+        del tangents  # backward frees each after its last use
         return self._backward(args)
 
     def _specialized_backward(self, args: list[Any]) -> list[Any]:

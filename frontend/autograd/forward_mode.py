@@ -8,14 +8,14 @@ from typing import Any
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fusecut.frontend import record, torch_compat
+from fusecut.frontend import guards, record
 
 HAS_TANGENT = "an input has a forward-mode tangent"
 
 
 def guarded_against_tangents(compiled: Callable[..., Any], uncompiled: Callable[..., Any]) -> Callable[..., Any]:
     """Only what is compiled inside a `dual_level` checks its inputs. Entering one compiles the graph again."""
-    torch_compat.guard_dual_level()
+    guards.guard_dual_level()
     if forward_ad._current_level < 0:
         return compiled
 

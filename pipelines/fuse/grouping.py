@@ -5,7 +5,6 @@ from __future__ import annotations
 import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
-from functools import lru_cache
 from itertools import count
 
 import torch
@@ -16,6 +15,7 @@ from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Graph, Node, Value, overloads, remap
 from fusecut.dialects.loops import cost, lowering
 from fusecut.dialects.loops.elements import Unfusable, loop_shape, needs_a_loop, signature
+from fusecut.dialects.memo import Memo
 from fusecut.dialects.target import Target
 from fusecut.pipelines.fuse.dag import Dag
 
@@ -186,13 +186,13 @@ class Grouping:
             ),
             tuple(numbers[output] for output in outputs),
         )
-        known = _estimate_slot((self.target, key))
-        if not known:
-            try:
-                known.append(cost.kernel_seconds(lowering.lower(self.body(ops, outputs)[0], self.target)[0]))
-            except Unfusable as refusal:
-                known.append(str(refusal))
-        return known[0]
+        return estimates.get((self.target, key), lambda: self._lowered_seconds(ops, outputs))
+
+    def _lowered_seconds(self, ops: Sequence[Node], outputs: Sequence[Value]) -> float | str:
+        try:
+            return cost.kernel_seconds(lowering.lower(self.body(ops, outputs)[0], self.target)[0])
+        except Unfusable as refusal:
+            return str(refusal)
 
     def seconds(self, members: set[Node]) -> float | None:
         ops, outputs = self.ops(members), self.outputs(members)
@@ -340,7 +340,5 @@ def _numbered(described: tuple) -> int:
     return _numbers.setdefault(described, len(_numbers))
 
 
-@lru_cache(maxsize=1 << 14)
-def _estimate_slot(structure: tuple) -> list[float | str]:
-    """Where the estimate for groups of one structure is kept, so that equal layers are lowered once."""
-    return []
+# By a group's structure, so that equal layers are lowered once.
+estimates: Memo[float | str] = Memo(1 << 14)

@@ -58,16 +58,16 @@ class AttentionBackend(Backend):
         key, problem = (structure(body), target), _problem(body)
         processor = target.processor(problem.device)
         if "marks" not in problem.named:
-            loop = shared_variants(
+            loop = shared_variants.get(
                 key, lambda: Variants(f"{_name(problem)}_block", [blocked.body(problem, processor)], {}, target)
             )
             return blocked.Blocked(node, problem, loop, fallback)
         if "peaks" not in problem.named:
-            return _TiledKernel.of(node, shared_variants(key, lambda: _TiledVariants(problem, target)), fallback)
+            return _TiledKernel.of(node, shared_variants.get(key, lambda: _TiledVariants(problem, target)), fallback)
         loops = marks.bodies(problem, processor)
         names = ["fusecut_attention_peaks", "fusecut_attention_marks"][-len(loops) :]
         variants = (
-            shared_variants((*key, n), partial(Variants, n, [loop], {}, target)) for n, loop in zip(names, loops)
+            shared_variants.get((*key, n), partial(Variants, n, [loop], {}, target)) for n, loop in zip(names, loops)
         )
         return _InTurn([Kernel.of(node, each, fallback) for each in variants])
 

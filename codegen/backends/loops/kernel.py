@@ -7,7 +7,6 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -23,6 +22,7 @@ from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.graph import Node, Source
 from fusecut.dialects.loops import lowering
 from fusecut.dialects.loops.body import Body
+from fusecut.dialects.memo import Memo
 from fusecut.dialects.target import Target
 from fusecut.runtime import cuda, trace
 
@@ -90,21 +90,13 @@ class Variants:
         return self.binders.setdefault((variant, arity), binder)
 
 
-@lru_cache(maxsize=4096)
-def _slot(structure: tuple) -> list[Variants]:
-    return []
-
-
-def shared_variants(structure: tuple, make: Callable[[], Variants]) -> Variants:
-    if not (slot := _slot(structure)):
-        slot.append(make())
-    return slot[0]
+shared_variants: Memo[Variants] = Memo(4096)
 
 
 def variants_of_group(node: Node, target: Target) -> Variants:
     body, shared = node.body, shared_buffers(node)
     assert body is not None
-    return shared_variants(
+    return shared_variants.get(
         (lowering.structure(body), attr.lowering_key(node.attrs), target, *shared.items()),
         lambda: Variants(_name(node), lowering.lower(body, target, node.attrs.get(attr.PARTS, ())), shared, target),
     )
