@@ -130,6 +130,8 @@ class Replayer:
         # The replayed forwards that may still get a backward, oldest first.
         self.replayed: list[Capture] = []
         self.timing: _Timing | None = None
+        # Until then it may record inside a backward, as the derivatives of `double_backward` have to.
+        self.was_called_outside_backward = False
 
     def _may_replay(self) -> bool:
         return torch._C._cuda_getDevice() == self.device and not torch._C._cuda_isCurrentStreamCapturing()
@@ -145,8 +147,10 @@ class Replayer:
         if sizes not in self.by_sizes and len(self.by_sizes) < MAX_SIZES:
             self.by_sizes[sizes] = _Sized(args)
         self.waiting[sized := self.by_sizes.get(sizes)] += 1
-        if len(_threads) < 2 and not _is_in_backward():
-            _threads.add(threading.get_ident())
+        if not stream_capture.is_in_backward():
+            self.was_called_outside_backward = True
+            if len(_threads) < 2:
+                _threads.add(threading.get_ident())
         if not sized or not (sized.captures or sized.recordings_left) or not self._may_replay():
             return functions.forward(args)
         if functions.backward and _hooks_move_saved_tensors():
@@ -243,7 +247,7 @@ class Replayer:
             sized.recordings_left = 0
         elif sized.calls_to_wait:
             sized.calls_to_wait -= 1
-        elif not _is_in_backward():
+        elif not (self.was_called_outside_backward and stream_capture.is_in_backward()):  # a checkpoint's second run
             if not (thread := stream_capture.thread_in_the_way()):
                 return True
             _warn_of_thread(thread)
@@ -282,11 +286,6 @@ class Replayer:
             warnings.warn(f"fusecut runs a graph without CUDA graphs, as its capture failed: {cause}", stacklevel=1)
         sized.recordings_left = 0
         return None
-
-
-def _is_in_backward() -> bool:
-    """A checkpoint runs forward again on autograd's thread, while the caller's waits."""
-    return torch._C._current_graph_task_id() != -1
 
 
 def _hooks_move_saved_tensors() -> bool:

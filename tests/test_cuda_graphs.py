@@ -12,6 +12,7 @@ import fusecut
 from fusecut.codegen.host import graph_split
 from fusecut.runtime import capture, cuda_graphs
 from tests.support import noise
+from tests.test_double_backward import residual
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 STEPS = 8
@@ -123,6 +124,28 @@ def test_every_call_of_a_step_replays(replays, kind):
             found.append([hidden, *torch.autograd.grad(hidden.sin().sum(), [x, *nn.ModuleList(owners).parameters()])])
         torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
     assert len(replays) == (9 if kind == "checkpointed" else 6)
+
+
+def test_derivatives_replay_inside_backward(replays):
+    eager = nn.Sequential(nn.Linear(2, 32), nn.Tanh(), nn.Linear(32, 32), nn.Tanh(), nn.Linear(32, 1)).cuda()
+    compiled = fusecut.compile(copy.deepcopy(eager), double_backward=True)
+    for _ in range(STEPS):
+        x = noise("cuda", 8, 2, grad=True)
+        replays.clear()
+        found = [torch.autograd.grad(residual(model, x), [x, *model.parameters()]) for model in (compiled, eager)]
+        torch.cuda.synchronize()
+        torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+    assert len(replays) == 6
+
+
+def test_a_reentrant_checkpoint(replays):
+    def use(model, x):
+        out = checkpoint(model, x.detach().requires_grad_(), use_reentrant=True)
+        out.square().sum().backward()
+        return out
+
+    assert_same_training(use)
+    assert len(set(replays)) == 3
 
 
 def test_retained_graphs_and_saved_tensor_hooks(replays):

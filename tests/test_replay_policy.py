@@ -152,6 +152,18 @@ def test_a_thread_that_may_use_the_gpu_delays_captures(captures, monkeypatch):
     assert captures
 
 
+@pytest.mark.parametrize("also_outside", [False, True])
+def test_a_graph_that_only_backward_calls_is_captured_there(captures, also_outside):
+    target = replayer()
+    if also_outside:
+        step(target, 5)
+    for _ in range(6):
+        x = torch.ones((), requires_grad=True)
+        x.register_hook(lambda _: (step(target, 5), None)[1])
+        x.sin().backward()
+    assert bool(captures) != also_outside
+
+
 def test_other_library_flags_get_graphs_of_their_own(captures, request):
     request.addfinalizer(lambda: torch._C._set_cudnn_benchmark(False))
     target = replayer()
