@@ -1,18 +1,19 @@
 """A forward function, and its backward, as CUDA graphs that share one memory pool.
 
-Whatever the caller gets is copied out of the pool, so no replay overwrites it. Saved tensors stay in the pool, and
+Forward's results are copied out of the pool, so no replay overwrites them. Saved tensors stay in the pool, and
 nothing that would overwrite them is replayed until autograd has let go of them. Where a saved tensor is an argument or
 a result, autograd gets the caller's own tensor in its place, and so notices a write to it as it would without a graph.
-Gradients that autograd only adds to a `.grad` are lent to it as saved tensors are.
+Gradients are lent as saved tensors are if the caller drops them before each forward, or if autograd only adds them to
+a `.grad`. Others are copied.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-import weakref
-from collections.abc import Callable, Collection, Sequence, Set
+from collections.abc import Callable, Collection, Sequence
 from enum import Enum, auto
+from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -22,6 +23,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusecut.runtime import library_flags, stream_capture, trace
 from fusecut.runtime.host_support import tracked_view
+from fusecut.runtime.pool import ADDED, GIVEN, Lease, Pool
 
 Run: TypeAlias = Callable[[list[Any]], list[Any]]
 _view, _empty = guards._reinterpret_tensor, guards._empty_strided_cuda
@@ -64,6 +66,14 @@ def _by_dtype(tensors: dict[int, Tensor]) -> list[tuple[list[int], list[Tensor]]
     return [(numbers, [tensors[number] for number in numbers]) for numbers in groups.values()]
 
 
+def dense_shape(tensor: Tensor) -> Shape:
+    return Shape.of(torch.empty_like(tensor, device="meta"))
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and Shape.of(tensor) == dense_shape(tensor)
+
+
 def _place(tensor: Tensor) -> tuple:
     return StorageWeakRef(tensor.untyped_storage()), tensor.storage_offset(), Shape.of(tensor)
 
@@ -75,24 +85,24 @@ class _Made(Enum):
     AGAIN = auto()  # an earlier result
     ARGUMENT = auto()
     VIEW = auto()  # of an argument or a copy
-    TRACKED_VIEW = auto()
 
 
 class _Half:
     """One graph. It reads some arguments from buffers in the pool, and the others where they were."""
 
-    def __init__(self, run: Run, args: list[Any], pool: Any, count: int | None) -> None:
+    def __init__(self, run: Run, args: list[Any], pool: Any, count: int | None, owns_results: bool = False) -> None:
         """Takes over `args`, in which a `Shape` asks for a buffer.
 
-        The first `count` results go to the caller, and the rest are left in `saved`.
+        The first `count` results go to the caller, and the rest are left in `saved`. If it `owns_results`, their
+        memory stays allocated, so that a borrower who never returns one keeps only that much of the pool.
         """
-        self.graph = torch.cuda.CUDAGraph()
+        self.graph, self.arity, self.owns_results = torch.cuda.CUDAGraph(), len(args), owns_results
         with stream_capture.capturing(self.graph, pool), trace.recording() as self.kernels:
             self._place_arguments(args)
             results = run(args)
 
-        # The storages that are copied at each replay. As owners they have negative numbers.
-        self.sources: dict[int, Tensor] = {}
+        # The storages that each replay copies or lends. As owners they are numbered after the arguments.
+        self.sources: list[Tensor] = []
         count = len(results) if count is None else count
         self.saved = results[count:]
         self.results: list[tuple[_Made, Any]] = []
@@ -106,13 +116,32 @@ class _Half:
                 self.results.append((_Made.AGAIN, first_seen[id(result)]))
             else:
                 self.results.append(self._from_an_owner(result, is_saved=number >= count))
+        self.shapes = [Shape.of(source) for source in self.sources]
+        self.copies = _by_dtype(dict(enumerate(self.sources)))
+        self._plan_results(count)
+
+    def _plan_results(self, count: int) -> None:
+        """A replay lists the owners, the constants and then the `views`, and takes its results at `picks`."""
+        self.constants = [what for how, what in self.results if how is _Made.ONCE]
+        numbers = itertools.count(self.arity + len(self.sources))
+        self.views: list[tuple[Any, ...]] = []
+        self.picks: list[int] = []
         # All views of a storage that is saved share one version counter.
         tracked = {what[0] for how, what in self.results[count:] if how is _Made.VIEW}
-        self.results = [
-            (_Made.TRACKED_VIEW if how is _Made.VIEW and what[0] in tracked else how, what)
-            for how, what in self.results
-        ]
-        self.copies = _by_dtype(self.sources)
+        wholes = {
+            (self.arity + n, *shape[:2], 0) for n, shape in enumerate(self.shapes) if self.arity + n not in tracked
+        }
+        for how, what in self.results:
+            if how is _Made.ONCE:
+                self.picks.append(next(numbers))
+            elif how is not _Made.VIEW:
+                self.picks.append(self.picks[what] if how is _Made.AGAIN else what)
+            elif what in wholes:
+                wholes.remove(what)
+                self.picks.append(what[0])
+            else:
+                self.picks.append(self.arity + len(self.sources) + len(self.constants) + len(self.views))
+                self.views.append((tracked_view if what[0] in tracked else _view, *what))
 
     def _place_arguments(self, args: list[Any]) -> None:
         self.pinned = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
@@ -133,8 +162,11 @@ class _Half:
         if is_saved and _place(result) in self.places:
             return _Made.ARGUMENT, self.places[_place(result)]
         if (key := StorageWeakRef(result.untyped_storage())) not in self.owners:
-            self.owners[key] = ~len(self.sources), 0, result.dtype
-            self.sources[self.owners[key][0]] = _whole(result)
+            self.owners[key] = self.arity + len(self.sources), 0, result.dtype
+            whole = _whole(result)
+            sizes, strides, _ = Shape.of(result if _fills_its_storage(result) else whole)
+            base = result if self.owns_results else whole
+            self.sources.append(_view(base, sizes, strides, -base.storage_offset()))
         owner, offset, dtype = self.owners[key]
         if dtype != result.dtype or not result.is_cuda or result.is_conj() or result.is_neg():
             raise Uncapturable
@@ -148,75 +180,37 @@ class _Half:
 
     def moved(self, args: Sequence[Any]) -> list[int]:
         """The arguments that are not where the graph reads them."""
-        addresses = [args[position].data_ptr() for position in self.pinned]
+        addresses = list(map(Tensor.data_ptr, map(args.__getitem__, self.pinned)))
         if addresses == self.addresses:
             return []
         return [position for position, a, b in zip(self.pinned, addresses, self.addresses) if a != b]
 
-    def _copied_out(self) -> dict[int, Tensor]:
-        owners: dict[int, Tensor] = {}
-        for numbers, sources in self.copies:
-            fresh = [_empty((len(source),), (1,), source.dtype) for source in sources]
-            torch._foreach_copy_(fresh, sources)
-            owners.update(zip(numbers, fresh))
-        return owners
+    @cached_property
+    def lease(self) -> Lease:
+        """Of its results. One that is not owned keeps the whole pool alive."""
+        for source in () if self.owns_results else self.sources:
+            source.untyped_storage().graph = self.graph  # type: ignore[attr-defined]
+        return Lease(self.sources)
 
-    def _lent(self, leases: list[StorageWeakRef]) -> dict[int, Tensor]:
-        """The results where they are. Those of a dtype get one storage, which keeps the pool alive."""
-        owners: dict[int, Tensor] = {}
-        for numbers, sources in self.copies:
-            like, addresses = sources[0], [source.data_ptr() for source in sources]
-            start = min(filter(None, addresses), default=0)
-            end = max(address + source.nbytes for address, source in zip(addresses, sources))
-            span = _unowned(start, (end - start) // like.itemsize, like)
-            span.untyped_storage().graph = self.graph  # type: ignore[attr-defined]
-            leases.append(StorageWeakRef(span.untyped_storage()))
-            for number, address, source in zip(numbers, addresses, sources):
-                owners[number] = _view(span, source.shape, (1,), max(address - start, 0) // like.itemsize)
-        return owners
-
-    def replay(self, args: list[Any], leases: list[StorageWeakRef] | None = None) -> list[Any]:
-        """Given a list for their `leases`, it does not copy its results."""
+    def replay(self, args: list[Any], lends: bool = False) -> list[Any]:
         for positions, buffers in self.buffers:
             torch._foreach_copy_(buffers, [args[position] for position in positions])
         self.graph.replay()
         for name in self.kernels if trace.recorders else ():
             trace.note(name)
-        owners = dict(enumerate(args))
+        if lends:
+            owners = [
+                _view(source, sizes, strides, 0) for source, (sizes, strides, _) in zip(self.sources, self.shapes)
+            ]
+        else:
+            owners = list(itertools.starmap(_empty, self.shapes))
+            for numbers, sources in self.copies:
+                torch._foreach_copy_([owners[number] for number in numbers], sources)
+        values = args + owners + self.constants
         args.clear()
-        owners |= self._copied_out() if leases is None else self._lent(leases)
-        results: list[Any] = []
-        once, again, argument, view = _Made.ONCE, _Made.AGAIN, _Made.ARGUMENT, _Made.VIEW
-        for how, what in self.results:
-            if how is once:
-                results.append(what)
-            elif how is argument or how is again:
-                results.append((owners if how is argument else results)[what])
-            else:
-                results.append((_view if how is view else tracked_view)(owners[what[0]], *what[1:]))
-        return results
-
-
-class Pool:
-    """Memory that captures share, which it knows by their numbers.
-
-    A capture may overwrite all of it, except the saved tensors that were held while it was recorded.
-    """
-
-    def __init__(self) -> None:
-        self.halves: weakref.WeakSet[_Half] = weakref.WeakSet()
-        self.leases: dict[int, StorageWeakRef] = {}
-        self.held: dict[int, list[Any]] = {}
-        self.numbers = itertools.count()
-
-    def borrowers(self) -> Set[int]:
-        """The captures whose saved tensors autograd has not let go of."""
-        self.leases = {number: lease for number, lease in self.leases.items() if not lease.expired()}
-        return self.leases.keys()
-
-    def hold_only_what_is_lent(self) -> frozenset[int]:
-        self.held = {number: self.held[number] for number in self.borrowers()}
-        return frozenset(self.held)
+        for make, owner, sizes, strides, offset in self.views:
+            values.append(make(values[owner], sizes, strides, offset))
+        return list(map(values.__getitem__, self.picks))
 
 
 class Functions(NamedTuple):
@@ -243,8 +237,12 @@ class Capture:
         tangents: Sequence[Shape | None],
         pool: Pool,
         holds: bool,
+        gives: bool,
     ) -> None:
-        """Records the graphs, and runs nothing. If it `holds` its saved tensors, the next captures spare them."""
+        """Records the graphs, and runs nothing. If it `holds` its saved tensors, the next captures spare them.
+
+        If it `gives` its gradients, each is lent even where it will become a `.grad`.
+        """
         self.pool, self.stream = pool, torch._C._cuda_getCurrentRawStream(functions.device)
         self.number, self.spared = next(pool.numbers), pool.hold_only_what_is_lent()
         self.backward: _Half | None = None
@@ -266,14 +264,14 @@ class Capture:
                 held = list(filter(self.forward.is_in_pool, self.forward.saved)) if holds else None
                 self.forward.saved.clear()
                 if functions.backward:
-                    self._capture_backward(functions, functions.backward, taken, handle)
+                    self._capture_backward(functions, functions.backward, taken, handle, gives)
         if held is not None:
             pool.held[self.number] = held
 
-    def _capture_backward(self, functions: Functions, backward: Run, args: list[Any], handle: Any) -> None:
+    def _capture_backward(self, functions: Functions, backward: Run, args: list[Any], handle: Any, gives: bool) -> None:
         self.described = [position for position, arg in enumerate(args) if not isinstance(arg, Tensor)]
         self.description = tuple(arg.sizes if isinstance(arg, Shape) else arg for arg in describe(args, self.described))
-        self.backward = _Half(backward, args, handle, None)
+        self.backward = _Half(backward, args, handle, None, gives)
         if any(how is _Made.VIEW and what[0] in self.backward.pinned for how, what in self.backward.results):
             raise Uncapturable  # a gradient is a saved tensor itself
         unmoved = set(self.forward.pinned)
@@ -282,11 +280,18 @@ class Capture:
             if how is not _Made.ONCE and not (how is _Made.ARGUMENT and what in unmoved):
                 self.stand_ins.append((place, number))
 
+    @cached_property
+    def _lent_token(self) -> tuple[Lease, tuple[Any, ...]]:
+        """One saved tensor stands for all. Autograd gets a new view of it each time, which is made from these."""
+        assert self.token is not None
+        token = self.forward.results[self.token][1]
+        return Lease([token]), (token, tuple(token.shape), token.stride(), 0)
+
     def run_forward(self, args: list[Any]) -> list[Any]:
         results = self.forward.replay(args)
         if self.token is not None:
-            results[self.token] = lent = _alias(results[self.token])
-            self.pool.leases[self.number] = StorageWeakRef(lent.untyped_storage())
+            self.pool.leases[self.number], view = self._lent_token
+            results[self.token] = _view(*view)
         if self.backward:
             for place, number in self.stand_ins:
                 self.backward.addresses[place] = results[number].data_ptr()
@@ -297,12 +302,13 @@ class Capture:
     def run_backward(self, args: list[Any]) -> list[Any]:
         assert self.backward is not None
         self.has_saved = False
-        if self.spared or self.number in self.pool.held or not _gradients_are_only_added():
+        if self.backward.owns_results:
+            self.pool.leases[GIVEN] = self.backward.lease
+        elif not self.spared and self.number not in self.pool.held and _gradients_are_only_added():
+            self.pool.leases[ADDED] = self.backward.lease
+        else:
             return self.backward.replay(args)
-        leases: list[StorageWeakRef] = []
-        results = self.backward.replay(args, leases)
-        self.pool.leases.update({next(self.pool.numbers): lease for lease in leases})
-        return results
+        return self.backward.replay(args, lends=True)
 
     def serves(self, args: Sequence[Any]) -> bool:
         """Whether the backward graph was recorded for these saved values, this set of tangents and today's flags."""
@@ -316,12 +322,17 @@ class Capture:
         return library_flags.current() == self.flags
 
 
+def following_leaves() -> list[Tensor | None]:
+    """Where the gradients of the running backward go: to a leaf, or to another node."""
+    edges = getattr(torch._C._current_autograd_node(), "next_functions", ())
+    return [getattr(following, "variable", None) for following, _ in edges if following]
+
+
 def _gradients_are_only_added() -> bool:
     """Whether autograd will add each gradient of the running backward to a `.grad`, and show it to no hook."""
-    node = torch._C._current_autograd_node()
-    if node is None or not torch.autograd._is_checkpoint_valid():  # which it is not if the caller names the inputs
+    if not torch.autograd._is_checkpoint_valid():  # which it is not if the caller names the inputs
         return False
-    leaves = (getattr(following, "variable", None) for following, _ in node.next_functions if following)
+    leaves = following_leaves() or [None]
     return all(leaf is not None and leaf.grad is not None and not leaf._backward_hooks for leaf in leaves)
 
 

@@ -12,9 +12,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusecut.runtime import library_flags, stream_capture
-from fusecut.runtime.capture import Capture, Functions, Pool, Run, Shape, Uncapturable, describe
+from fusecut.runtime.capture import (
+    Capture,
+    Functions,
+    Run,
+    Shape,
+    Uncapturable,
+    dense_shape,
+    describe,
+    following_leaves,
+)
+from fusecut.runtime.pool import GIVEN, Pool
 
 # The first call compiles. The next ones are timed.
 TIMED_CALLS = 2
@@ -63,10 +74,11 @@ class _Timing:
     def is_over(self) -> bool:
         return self.events[-1][1].query()
 
-    def favours_a_graph(self, copied_bytes: int) -> bool:
+    def favours_a_graph(self, argument_bytes: int, copies_gradients: bool) -> bool:
         device = sum(start.elapsed_time(end) for start, end in self.events) / 1000
-        replay = REPLAY_SECONDS * len(self.events) + (self.copied_bytes + copied_bytes) / COPY_BYTES_PER_SECOND
-        other = self.host if self.copied_bytes < LARGE_BYTES else min(self.host, MAX_OTHER_SECONDS)
+        copied_bytes = self.copied_bytes if copies_gradients else self.result_bytes
+        replay = REPLAY_SECONDS * len(self.events) + (copied_bytes + argument_bytes) / COPY_BYTES_PER_SECOND
+        other = self.host if copied_bytes < LARGE_BYTES else min(self.host, MAX_OTHER_SECONDS)
         other = other if self.result_bytes < LARGE_BYTES else 0
         return self.host + other >= MIN_HOST_SHARE * device and self.host >= 2 * replay
 
@@ -113,7 +125,26 @@ class _Sized:
             # What all layers share, such as a mask, may not have had the time to move.
             largest = max((args[position].nbytes for position in moving), default=0)
             moving = {position for position in movable if args[position].nbytes <= largest}
-        return {position for position in moving if Shape.of(args[position]) == _dense_shape(args[position])}
+        return {position for position in moving if Shape.of(args[position]) == dense_shape(args[position])}
+
+
+class _GradientWatch:
+    """Learns from the calls before a capture whether the caller drops all gradients before each forward."""
+
+    def __init__(self) -> None:
+        self.are_dropped = True
+        self.latest: list[StorageWeakRef] = []
+
+    def after_backward(self, gradients: Sequence[Any]) -> None:
+        # A hook may drop a gradient that it is still reading on another stream.
+        leaves = (leaf for leaf in following_leaves() if leaf is not None)
+        self.are_dropped = not any(leaf._backward_hooks or leaf._post_accumulate_grad_hooks for leaf in leaves)
+        stored = (each for each in gradients if isinstance(each, Tensor) and torch._C._has_storage(each))
+        self.latest += [StorageWeakRef(each.untyped_storage()) for each in stored]
+
+    def before_forward(self) -> None:
+        self.are_dropped &= all(storage.expired() for storage in self.latest)
+        self.latest = []
 
 
 class Replayer:
@@ -130,6 +161,7 @@ class Replayer:
         # The replayed forwards that may still get a backward, oldest first.
         self.replayed: list[Capture] = []
         self.timing: _Timing | None = None
+        self.gradients = _GradientWatch()
         # Until then it may record inside a backward, as the derivatives of `double_backward` have to.
         self.was_called_outside_backward = False
 
@@ -151,6 +183,10 @@ class Replayer:
             self.was_called_outside_backward = True
             if len(_threads) < 2:
                 _threads.add(threading.get_ident())
+        if self.gradients.latest:
+            self.gradients.before_forward()
+        if GIVEN in self.pool.leases:
+            self._start_over_if_gradients_are_kept()
         if not sized or not (sized.captures or sized.recordings_left) or not self._may_replay():
             return functions.forward(args)
         if functions.backward and _hooks_move_saved_tensors():
@@ -180,9 +216,25 @@ class Replayer:
                 if self.replayed[-1].stream == self._stream() and self.replayed[-1].serves(args):
                     return self.replayed.pop().run_backward(args)
         if sized and sized.recordings_left:
-            sized.tangents = [_dense_shape(tangent) for tangent in args[len(self.functions.saved) :]]
+            sized.tangents = [None if each is None else dense_shape(each) for each in args[len(self.functions.saved) :]]
         timing, self.timing = self.timing, None
-        return timing.run(run, args, None) if timing and self._may_replay() else run(args)
+        results = timing.run(run, args, None) if timing and self._may_replay() else run(args)
+        if self.gradients.are_dropped and sized and sized.recordings_left and not sized.captures:
+            self.gradients.after_backward(results)
+        return results
+
+    def _start_over_if_gradients_are_kept(self) -> None:
+        """The pool is left to them, and the next capture copies its gradients."""
+        with _lock:
+            if self.pool.borrowers() == {GIVEN}:
+                self.gradients.are_dropped, self.pool, self.replayed = False, Pool(), []
+                for sized in self.by_sizes.values():
+                    sized.forget_captures()
+
+    def _gives_gradients(self, sized: _Sized) -> bool:
+        """Each capture that does keeps their memory to itself, so only one does."""
+        is_the_only_one = len(self.by_sizes) == 1 and sized.depth == 1 and not sized.captures
+        return is_the_only_one and self.gradients.are_dropped
 
     def _capture_for(self, sized: _Sized, args: Sequence[Any], lent: Set[int]) -> Capture | None:
         if sized.is_stale and not lent:
@@ -257,7 +309,7 @@ class Replayer:
     def _start_recording(self, sized: _Sized, args: Sequence[Any]) -> bool:
         functions = self.functions
         copied_bytes = sum(args[position].nbytes for position in sized.copied(args, functions.written))
-        pays = all(timing.favours_a_graph(copied_bytes) for timing in sized.timings)
+        pays = all(timing.favours_a_graph(copied_bytes, not self._gives_gradients(sized)) for timing in sized.timings)
         if not pays or copied_bytes > functions.room(args):
             sized.recordings_left = 0
         if not sized.recordings_left or not self._is_alone(sized):
@@ -278,7 +330,8 @@ class Replayer:
         pool = _stateless_pool(self.device, sized.stream) if functions.outputs is None else self.pool
         copied = sized.copied(args, functions.written)
         try:
-            return Capture(functions, args, copied, sized.tangents or (), pool, holds=sized.depth > 1)
+            holds, gives = sized.depth > 1, self._gives_gradients(sized)
+            return Capture(functions, args, copied, sized.tangents or (), pool, holds, gives)
         except (Uncapturable, torch.OutOfMemoryError):
             pass
         except RuntimeError as error:
@@ -298,7 +351,3 @@ def _hooks_move_saved_tensors() -> bool:
 def _warn_of_thread(name: str) -> None:
     message = f"fusecut captures no CUDA graph while the thread {name!r} runs, since its use of the GPU could then fail"
     warnings.warn(message, stacklevel=1)
-
-
-def _dense_shape(tensor: Tensor | None) -> Shape | None:
-    return None if tensor is None else Shape.of(torch.empty_like(tensor, device="meta"))

@@ -60,6 +60,7 @@ class Run:
         self.compiled = fusecut.compile(self.model, dynamic=self.random.random() < 0.2, cuda_graphs=cuda_graphs)
         self.dtype = self.random.choice([None, None, torch.bfloat16])
         self.inputs_train = self.random.random() < 0.5
+        self.drops_gradients = self.random.random() < 0.5
         self.pending: list[tuple[Tensor, tuple[Tensor, ...]]] = []
         self.seen: list[Any] = []
         self.stream = None
@@ -87,6 +88,8 @@ class Run:
     def steps(self) -> None:
         """Enough plain steps for a capture and a replay."""
         for _ in range(5):
+            if self.drops_gradients:
+                self.model.zero_grad()
             self.forward()
             self.backward(newest=True)
             torch.get_device_module(self.device).synchronize()
@@ -126,6 +129,10 @@ class Run:
         with torch.no_grad():
             for weight in self.model.parameters():
                 weight.mul_(0.9)
+        self.model.zero_grad()
+
+    def keep_gradients(self) -> None:
+        self.seen += [weight.grad for weight in self.model.parameters()]
         self.model.zero_grad()
 
     def move_weights(self) -> None:

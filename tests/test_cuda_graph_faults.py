@@ -24,7 +24,7 @@ STEPS = 8
 @pytest.fixture(autouse=True)
 def replayed(monkeypatch):
     """Makes every graph worth capturing, and counts the replays of forward."""
-    monkeypatch.setattr(cuda_graphs._Timing, "favours_a_graph", lambda self, copied_bytes: True)
+    monkeypatch.setattr(cuda_graphs._Timing, "favours_a_graph", lambda *args: True)
     before = trace.replays
     return lambda: trace.replays - before
 

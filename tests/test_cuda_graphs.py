@@ -22,8 +22,21 @@ STEPS = 8
 def replays(monkeypatch):
     """Makes every graph worth capturing, and lists the replays."""
     seen, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(cuda_graphs._Timing, "favours_a_graph", lambda self, copied_bytes: True)
+    monkeypatch.setattr(cuda_graphs._Timing, "favours_a_graph", lambda *args: True)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: (seen.append(self), replay(self)))
+    return seen
+
+
+@pytest.fixture
+def lent(monkeypatch):
+    """For each replay, whether it lends its results."""
+    seen, replay = [], capture._Half.replay
+
+    def noting(self, args, lends=False):
+        seen.append(lends)
+        return replay(self, args, lends)
+
+    monkeypatch.setattr(capture._Half, "replay", noting)
     return seen
 
 
@@ -63,10 +76,7 @@ def test_large_results_are_made_outside_the_graph(replays, monkeypatch):
 
 
 @pytest.mark.parametrize("use", ["added", "hooked", "asked for"])
-def test_gradients_are_copied_unless_they_are_only_added(replays, monkeypatch, use):
-    lent, real = [], capture._Half._lent
-    monkeypatch.setattr(capture._Half, "_lent", lambda *args: (lent.append(1), real(*args))[1])
-
+def test_gradients_are_copied_unless_they_are_only_added(replays, lent, use):
     def step(model, x):
         seen, weight = [], next(model.parameters())
         accumulate(model, x)
@@ -74,12 +84,34 @@ def test_gradients_are_copied_unless_they_are_only_added(replays, monkeypatch, u
         handle = weight.register_hook(seen.append) if use == "hooked" else None
         loss = model(x).sum() * 2
         seen += torch.autograd.grad(loss, weight) if use == "asked for" else [loss.backward()]
-        counts.append(len(lent))
+        counts.append(sum(lent))
         return seen, handle and handle.remove()
 
     counts = []
     assert_same_training(step)
     assert replays and any(counts) == (use == "added")
+
+
+@pytest.mark.parametrize("then", ["dropped", "kept", "accumulated", "a view kept", "a storage kept", "freed"])
+def test_gradients_are_not_copied_while_each_step_drops_them(replays, lent, then):
+    def step(model, x):
+        weight, is_late = next(model.parameters()), steps.count(model) > 5
+        steps.append(model)
+        kept = None
+        if is_late and then == "freed":
+            weight.grad.untyped_storage().resize_(0)
+        elif is_late and then == "a storage kept":
+            storages.append((weight.grad.untyped_storage(), weight.grad.clone()))
+        elif is_late:
+            kept = {"kept": weight.grad, "a view kept": weight.grad.detach()[1:]}.get(then)
+        if not is_late or then != "accumulated":
+            model.zero_grad()
+        return accumulate(model, x), kept, weight.grad.clone()
+
+    steps, storages = [], []
+    assert_same_training(step)
+    assert lent[:6] == [False, True] * 3 and len(set(replays)) == (2 if then == "dropped" else 4)
+    assert all(torch.equal(copy.new_empty(0).set_(storage), copy.flatten()) for storage, copy in storages)
 
 
 @pytest.mark.parametrize(("budget", "count"), [("1 MiB", 2), (None, 0)])

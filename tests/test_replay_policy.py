@@ -9,14 +9,16 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusecut.runtime import cuda_graphs, library_flags, stream_capture
 from fusecut.runtime.capture import Capture, Functions
+from fusecut.runtime.pool import Lease
 
 
 class StandIn(Capture):
     """Takes leases as a capture does. What it saves is the tensor that its forward returns last."""
 
-    made, replays = [], []
+    made, replays, gifts = [], [], []
 
-    def __init__(self, functions, args, copied, tangents, pool, holds):
+    def __init__(self, functions, args, copied, tangents, pool, holds, gives):
+        self.gifts.append(gives)
         self.made.append((tuple(args[0].shape), tangents[0].sizes))
         self.pool, self.stream, self.token = pool, 0, 1
         self.number, self.spared = next(pool.numbers), pool.hold_only_what_is_lent()
@@ -41,11 +43,11 @@ class StandIn(Capture):
 @pytest.fixture
 def captures(monkeypatch):
     """For each capture, the sizes of its argument and of its tangent."""
-    StandIn.made, StandIn.replays = [], []
+    StandIn.made, StandIn.replays, StandIn.gifts = [], [], []
     event = SimpleNamespace(record=lambda: None, query=lambda: True)
     monkeypatch.setattr(cuda_graphs, "Capture", StandIn)
     monkeypatch.setattr(cuda_graphs.Replayer, "_may_replay", lambda self: True)
-    monkeypatch.setattr(cuda_graphs._Timing, "favours_a_graph", lambda self, copied_bytes: True)
+    monkeypatch.setattr(cuda_graphs._Timing, "favours_a_graph", lambda *args: True)
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     monkeypatch.setattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: False)
@@ -164,6 +166,28 @@ def test_a_graph_that_only_backward_calls_is_captured_there(captures, also_outsi
     assert bool(captures) != also_outside
 
 
+@pytest.mark.parametrize("use", ["dropped", "kept", "two sizes"])
+def test_only_gradients_that_each_step_drops_are_given_away(captures, use):
+    target, kept = replayer(), []
+    for number in range(10):
+        results = target.forward([torch.ones(5 + (use == "two sizes" and number % 2)), None])
+        kept += (target.backward(results[::-1]) or []) * (use == "kept")
+        del results
+    assert set(StandIn.gifts) == {use == "dropped"}
+
+
+def test_a_lease_lasts_while_a_view_or_the_storage_is_held_or_after_a_move():
+    tensor = torch.ones(4)
+    lease = Lease([tensor])
+    for borrow in (lambda: tensor.detach()[1:], tensor.untyped_storage):
+        held = borrow()
+        assert not lease.expired()
+        del held
+        assert lease.expired()
+    tensor.untyped_storage().resize_(0)
+    assert not lease.expired()
+
+
 def test_other_library_flags_get_graphs_of_their_own(captures, request):
     request.addfinalizer(lambda: torch._C._set_cudnn_benchmark(False))
     target = replayer()
@@ -190,4 +214,5 @@ def test_memory_that_a_graph_would_double_raises_the_bar(host_ms, device_ms, res
     timing = cuda_graphs._Timing()
     timing.host, timing.events = host_ms / 1000, [(SimpleNamespace(elapsed_time=lambda end: device_ms), None)]
     timing.result_bytes, timing.copied_bytes = result_mib << 20, (result_mib + gradient_mib) << 20
-    assert timing.favours_a_graph(0) == pays
+    assert timing.favours_a_graph(0, True) == pays
+    assert timing.favours_a_graph(0, False) == (pays or gradient_mib == 2000)

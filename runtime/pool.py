@@ -1,0 +1,53 @@
+"""The memory that CUDA graphs share, and the loans of it that keep a graph from replaying."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+import weakref
+from collections.abc import Iterable, Set
+from typing import Any
+
+import torch
+from torch import Tensor
+
+# In the place of a capture's number: the gradients that autograd only adds up, and those that may become a `.grad`.
+ADDED, GIVEN = -1, -2
+
+
+class Lease:
+    """Tells whether anyone else holds, or has moved, the storages of these tensors. Make it while nobody does."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        self.storages = [tensor.untyped_storage() for tensor in tensors]
+        self.handles = [storage._cdata for storage in self.storages]
+        self.unlent = self._state()
+
+    def _state(self) -> list[int]:
+        users, references = map(torch._C._storage_Use_Count, self.handles), map(sys.getrefcount, self.storages)
+        return [*users, *references, *map(torch.UntypedStorage.data_ptr, self.storages)]
+
+    def expired(self) -> bool:
+        return self._state() == self.unlent
+
+
+class Pool:
+    """Memory that captures share, which it knows by their numbers.
+
+    A capture may overwrite all of it, except the saved tensors that were held while it was recorded.
+    """
+
+    def __init__(self) -> None:
+        self.halves: weakref.WeakSet[Any] = weakref.WeakSet()
+        self.leases: dict[int, Lease] = {}
+        self.held: dict[int, list[Any]] = {}
+        self.numbers = itertools.count()
+
+    def borrowers(self) -> Set[int]:
+        """The captures whose saved tensors autograd has not let go of, and `ADDED` or `GIVEN`."""
+        self.leases = {number: lease for number, lease in self.leases.items() if not lease.expired()}
+        return self.leases.keys()
+
+    def hold_only_what_is_lent(self) -> frozenset[int]:
+        self.held = {number: self.held[number] for number in self.borrowers()}
+        return frozenset(self.held)
