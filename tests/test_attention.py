@@ -336,6 +336,23 @@ def test_heads_stay_repeated_without_a_fused_kernel() -> None:
     assert not backend.calls[0].kwargs["enable_gqa"]
 
 
+@pytest.mark.parametrize("case", ["plain", "an input", "written", "returned", "read again", "misaligned", "columns"])
+def test_heads_are_not_made_contiguous_for_the_library(case: str) -> None:
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        keys = k if case == "an input" else k.sin()
+        keys = F.pad(keys, (1, 0))[..., 1:] if case == "misaligned" else keys
+        copy = (keys.mT.contiguous().mT if case == "columns" else keys).contiguous()
+        if case == "written":
+            keys.mul_(2)
+        result = sdpa(q.cos().contiguous(), copy, v.cos().contiguous()).transpose(1, 2).contiguous()
+        return result + (copy.sum() if case == "read again" else 0), keys if case == "returned" else q
+
+    backend, args = Backend(), operands(dtype=torch.bfloat16 if DEVICE == "cuda" else torch.float32)
+    compiled = torch.compile(attend, backend=backend, fullgraph=True)
+    check(lambda *args: attend(*args)[0], lambda *args: compiled(*args)[0], *args)
+    assert [op_name(operand) == "contiguous" for operand in backend.calls[0].args] == [False, case != "plain", False]
+
+
 def scores(q: Tensor, k: Tensor) -> Tensor:
     return q @ k.transpose(-1, -2) / math.sqrt(q.shape[-1])
 

@@ -27,6 +27,7 @@ from fusecut.frontend.rewrites.dynamo_graph import (
     erase_unused,
     example,
     hint,
+    is_plain,
     op_name,
     same,
     same_strides,
@@ -35,6 +36,8 @@ from fusecut.frontend.rewrites.effects import Effects
 
 _RESHAPES = ("transpose", "permute", "reshape", "flatten", "squeeze", "contiguous")
 _ALL = slice(None)
+# The bytes that the fused kernels load at once.
+_ALIGNMENT = 16
 # Kernels are chosen by whether lengths are 1 and whether they are equal, not by how long they are.
 _PROBE_LENGTH = 16
 # The kernels give a causal mask's -inf to scores that they have yet to scale, in float32.
@@ -60,6 +63,8 @@ class Rewriter:
         call = self._from_written_out(match, pattern) if match.is_written_out else self._from_library(match, pattern)
         if not self._needs_repeatable_kernel(call):
             call = self._without_repeated_heads(call)
+        if not match.is_written_out:
+            call = self._without_copies(call)
         new = self._call(call)
         if example(old).dim() == 3:
             new = emit(old, "squeeze", new, 1)
@@ -175,6 +180,28 @@ class Rewriter:
             return grouped
         self.refuse(match.result, "its heads stay repeated, as the library has no fused kernel for groups of them")
         return match
+
+    def _without_copies(self, match: Match) -> Match:
+        """The fused kernels take heads with any aligned strides, so a `contiguous` before them is needless."""
+        operands = {name: getattr(match, name) for name in ("query", "key", "value")}
+        sources = {name: node.args[0] for name, node in operands.items() if self._is_needless_copy(node, match.result)}
+        if not sources or not self._is_fused(match):
+            return match
+        self.unused += [operands[name] for name in sources]
+        return replace(match, **sources)
+
+    def _is_needless_copy(self, node: fx.Node, reader: fx.Node) -> bool:
+        if op_name(node) != "contiguous" or list(node.users) != [reader] or not is_plain(example(node)):
+            return False
+        source, effects = node.args[0], self.effects
+        # The library saves what it is given, so nobody else may write that. An input's address could be any.
+        is_input = not effects.storages([source]).isdisjoint(effects.storages(node.graph.find_nodes(op="placeholder")))
+        if is_input or effects.is_returned(source) or effects.is_written(source) or effects.is_written(node):
+            return False
+        *strides, last = (heads := example(source)).stride()
+        is_aligned = all(same(step * heads.itemsize % _ALIGNMENT, 0) for step in (*strides, heads.storage_offset()))
+        is_in_rows = same(last, 1) and is_aligned and not any(same(stride, 0) for stride in strides)
+        return is_in_rows and effects.in_one_mode([source, node, reader])
 
     def _stacks_heads(self, match: Match) -> bool:
         """Whether the heads of a group can be the rows of one head, as in decoding. Every kernel can run that."""
