@@ -3,7 +3,8 @@
     cross_entropy(linear(model(x), w), labels)    ->    cross_entropy(linear(model(x)[rows], w), labels[rows])
 
 Their number differs from batch to batch, so the graph is split. The model keeps its sizes and its CUDA graph, and the
-head is compiled on its own, for any number of rows. Each call first counts the labels, which waits for the device.
+head is compiled on its own, for any number of rows. Each call counts the labels first, and waits for that count
+only once the model is queued, so that the GPU does not run dry.
 """
 
 from __future__ import annotations
@@ -86,14 +87,24 @@ class _Labels:
             values[node] = args[self.positions[node]] if node in self.positions else call(node, values.__getitem__)
         return values[self.makers[-1]]
 
-    def rows(self, labels: Tensor) -> Tensor:
-        """Those with a label, and a few without. Under a capture, which may not wait, all of them."""
+    def start_counting(self, labels: Tensor) -> Callable[[], Tensor]:
+        """Gives a function that waits for the rows with a label, and adds a few without.
+
+        Under a capture, which may not wait, it gives all rows.
+        """
         is_ignored = labels == self.ignored
         order = is_ignored.argsort(stable=True)
         if is_capturing():
-            return order
-        count = len(labels) - int(is_ignored.sum())
-        return order[: max(-(-count // ROW_MULTIPLE), 1) * ROW_MULTIPLE]
+            return lambda: order
+        ignored = is_ignored.sum().to("cpu", non_blocking=True)
+        arrival = torch.cuda.current_stream(labels.device).record_event() if labels.is_cuda else None
+
+        def rows() -> Tensor:
+            if arrival:
+                arrival.synchronize()
+            return order[: max(-((int(ignored) - len(labels)) // ROW_MULTIPLE), 1) * ROW_MULTIPLE]
+
+        return rows
 
 
 class Split:
@@ -117,8 +128,9 @@ class Split:
         heads: dict[int, Function] = {}
 
         def run(*args: Any) -> list[Any]:
-            rows = self.labels.rows(labels := self.labels(args))
+            wait_for_rows = self.labels.start_counting(labels := self.labels(args))
             values = [*args, *body(*args)]
+            rows = wait_for_rows()
             hidden, *others = (values[position] for position in self.operands)
             # The number of chunks is fixed when the head is compiled, so each doubling of the logits compiles it again.
             if (size := (len(rows) * self.row_bytes // (2 * chunk_sizes.CHUNK_BYTES)).bit_length()) not in heads:
