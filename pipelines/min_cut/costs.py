@@ -62,7 +62,8 @@ class Costs:
         # Why an op is never recomputed, and why it is recomputed only to meet a budget.
         self.forbidden = {node: reason for node in joint.early if (reason := self._why_never(node))}
         self.forced = self._apply_checkpoints()
-        self.forced.update(node for node in joint.early if _is_alias(node) and node not in self.forbidden)
+        always = (node for node in joint.early if _is_alias(node) or self._is_a_number(node))
+        self.forced.update(node for node in always if node not in self.forbidden)
         free = [node for node in joint.early if node not in self.forbidden and node not in self.forced]
         self.avoided = {node: reason for node in free if (reason := self._why_not_by_default(node))}
         self.late = set(joint.late)
@@ -120,6 +121,10 @@ class Costs:
         kind = self.kinds[node]
         inlined = kind in (Kind.POINTWISE, Kind.GATHER) and node in self.fusable and node.target not in facts.POOLING
         return inlined or kind in (Kind.ALLOCATION, Kind.HOST) or _is_alias(node)
+
+    def _is_a_number(self, node: Node) -> bool:
+        """A kernel has it as a constant. Saved, it would be a launch, and tie its readers to forward's memory."""
+        return node in self.fusable and not node.operands and self._is_cheap(node) and not node.result.layout.rank
 
     def _why_never(self, node: Node) -> str | None:
         if node.target in _STATES:
