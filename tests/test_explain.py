@@ -191,13 +191,13 @@ def test_it_opens_with_what_costs_most(device, monkeypatch):
         return x
 
     def fn(x, weight):
-        return (layers(x, weight) @ weight).sort().values * 2
+        return (layers(x, weight) @ weight).cummax(1).values * 2
 
     monkeypatch.setenv("COLUMNS", "80")
     report = fusecut.explain(fn, noise(device, 8, 8, grad=True), noise(device, 8, 8))
     in_eager, *rest = report.advice
     assert "ops run in eager" in in_eager.problem and in_eager.source == line_of(layers, 3)
-    assert rest[0].problem.startswith("The graph breaks") and rest[-1].problem.startswith("`sort` runs in PyTorch")
+    assert rest[0].problem.startswith("The graph breaks") and rest[-1].problem.startswith("`cummax` runs in PyTorch")
     text = str(report)
     assert max(map(len, text.splitlines())) <= 80 and text.index("What costs most") < text.index("Graph 1")
     assert " mm " not in text.rpartition("Left to PyTorch")[2].partition("Library calls")[0]
