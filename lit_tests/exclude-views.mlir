@@ -48,3 +48,18 @@ func.func @not_a_single_op_that_transposes_on_cuda(%x: !t {fusecut.layout = "dev
   }) {fusecut.layout = ["device=cuda:0"]} : (!t) -> !t
   return %r : !t
 }
+
+!large = !torch.vtensor<[2048,2048],f32>
+
+// CHECK-LABEL: @not_a_single_op_that_makes_a_large_result_on_cuda
+// CHECK-NEXT: torch.aten.mm
+// CHECK-NEXT: fusecut.group
+func.func @not_a_single_op_that_makes_a_large_result_on_cuda(%x: !large {fusecut.layout = "device=cuda:0"}) -> !large {
+  %y = torch.aten.mm %x, %x {fusecut.layout = ["device=cuda:0"]} : !large, !large -> !large
+  %r = "fusecut.group"(%y) ({
+  ^bb0(%in: !large):
+    %a = torch.aten.sin %in {fusecut.layout = ["device=cuda:0"]} : !large -> !large
+    "fusecut.yield"(%a) : (!large) -> ()
+  }) {fusecut.layout = ["device=cuda:0"]} : (!large) -> !large
+  return %r : !large
+}

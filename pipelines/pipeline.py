@@ -17,9 +17,12 @@ from fusecut.pipelines.analysis import peak_memory
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.fuse import fuse
 from fusecut.pipelines.matmul import (
+    accumulate_gradients,
     accumulate_products,
     align_products,
     chunk_columns,
+    lower_matvecs,
+    mark_gradients,
     merge_products,
     scale_products,
     widen_products,
@@ -62,6 +65,7 @@ _IN_ORDER = (
     channels_last,
     lower_pooling,  # this and the next once the layouts are settled
     slim_gradients,
+    lower_matvecs,
     scale_products,
     merge_products,
     align_products,  # after merging, which changes the sizes to align
@@ -73,6 +77,7 @@ _IN_ORDER = (
     simplify,
     chunk_activations,
     chunk_columns,
+    accumulate_gradients,  # after the passes that make chunks
     lift_rng,
     fuse,
     exclude_views,
@@ -80,7 +85,8 @@ _IN_ORDER = (
     overlap_collectives,
     place_copies,
     lower_functionalization,
-    reinplace,  # last: its proofs hold for one grouping and one order
+    reinplace,  # after all that moves an op: its proofs hold for one grouping and one order
+    mark_gradients,
 )
 # A pass is named after its file, and is that file's `run(module, options)`.
 PIPELINE = tuple(file.__name__.rpartition(".")[2].replace("_", "-") for file in _IN_ORDER)
@@ -98,9 +104,18 @@ OPTIONAL = (
         "split-biases",
         "channels-last",
     ),
-    *("lower-pooling", "slim-gradients"),
+    *("lower-pooling", "slim-gradients", "lower-matvecs"),
     *("scale-products", "merge-products", "align-products", "accumulate-products", "widen-products"),
-    *("form-attention", "chunk-columns", "order", "overlap-collectives", "reinplace", "fuse"),
+    *(
+        "form-attention",
+        "chunk-columns",
+        "accumulate-gradients",
+        "order",
+        "overlap-collectives",
+        "reinplace",
+        "mark-gradients",
+        "fuse",
+    ),
 )
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -13,7 +14,9 @@ import torch
 MIN_CAPABILITY = (8, 0)
 _HEADER_BYTES = 64
 # cuLaunchKernel's `extra`: the address of the parameters, the address of their size, the end, and then that size.
-_EXTRA = "6Q"
+_EXTRA_WORDS = 6
+_EXTRA = f"{_EXTRA_WORDS}Q"
+_NODE_FIELDS = ("func", *(f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"), "sharedMemBytes")
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 
 
@@ -111,6 +114,39 @@ def _function(executable: bytes, name: str, device: int, own_bytes: int) -> tupl
     return function, own_bytes or shared_bytes
 
 
+class CapturedLaunch:
+    """A kernel in a CUDA graph, whose pointers can be changed for later replays."""
+
+    def __init__(self, graph: torch.cuda.CUDAGraph, arguments: tuple, block: Any, pointers: int) -> None:
+        """Make it just after the launch. `arguments` are those of `cuLaunchKernel`, whose `extra` is `block`."""
+        driver = _driver()
+        status, _, _, _, latest, *_ = driver.cuStreamGetCaptureInfo(arguments[8])
+        self.graph, self.block, self.node = graph, block, int(_checked(status, latest)[0])
+        self.pointers = block[_EXTRA_WORDS : _EXTRA_WORDS + pointers]
+        self.settings = driver.CUDA_KERNEL_NODE_PARAMS()
+        for name, value in zip(_NODE_FIELDS, arguments):
+            setattr(self.settings, name, value)
+        self.settings.extra = ctypes.addressof(block)
+
+    def set_parameter(self, position: int, address: int) -> None:
+        self.block[_EXTRA_WORDS + position] = address
+        executable = self.graph.raw_cuda_graph_exec()
+        _checked(*_driver().cuGraphExecKernelNodeSetParams(executable, self.node, self.settings))
+
+
+_listeners: list[tuple[torch.cuda.CUDAGraph, list[CapturedLaunch]]] = []
+
+
+@contextmanager
+def listing_launches(graph: torch.cuda.CUDAGraph, launches: list[CapturedLaunch]) -> Iterator[None]:
+    """Adds to `launches` those that the block records into `graph`."""
+    _listeners.append((graph, launches))
+    try:
+        yield
+    finally:
+        _listeners.clear()
+
+
 def launcher(
     executable: bytes, name: str, device: int, threads: int, codes: str, own_bytes: int = 0
 ) -> Callable[..., None]:
@@ -131,5 +167,7 @@ def launcher(
         arguments = function, workgroups, 1, 1, threads, 1, 1, shared_bytes, current_stream(device), 0, at
         if launch_kernel(*arguments)[0]:  # a thread that has not used this device yet has no context for it
             _in_context(device, lambda: launch_kernel(*arguments))
+        for graph, launches in _listeners:
+            launches.append(CapturedLaunch(graph, arguments, block, codes.count("Q")))
 
     return launch

@@ -15,17 +15,9 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusecut.runtime import library_flags, stream_capture
-from fusecut.runtime.capture import (
-    Capture,
-    Functions,
-    Run,
-    Shape,
-    Uncapturable,
-    dense_shape,
-    describe,
-    following_leaves,
-)
+from fusecut.runtime.capture import Capture, Functions, describe, following_leaves
 from fusecut.runtime.pool import GIVEN, Pool
+from fusecut.runtime.replayable import Run, Shape, Uncapturable, dense_shape
 
 # The first call compiles. The next ones are timed.
 TIMED_CALLS = 2
@@ -38,9 +30,13 @@ MAX_OTHER_SECONDS, LARGE_BYTES = 8e-3, 256 << 20
 REPLAY_SECONDS = 40e-6
 COPY_BYTES_PER_SECOND = 1.2e12
 MAX_SIZES = 32
+# After this many calls in a row, another size takes the place of the oldest.
+CALLS_TO_DISPLACE = 8
 # For each set of sizes: how often a step is recorded, and how many of its calls.
 MAX_RECORDINGS = 4
 MAX_CALLS = 128
+# A recording whose calls have replayed this often has paid, and is not counted. Each `generate` may bring a new cache.
+REPLAYS_THAT_PAY = 32
 MISSES_BEFORE_RECAPTURE = 3
 # Another thread that is in the way of a capture is looked for again after this many calls.
 CALLS_BEFORE_RETRY = 32
@@ -51,12 +47,16 @@ _lock = threading.Lock()
 _threads: set[int] = set()
 
 
+def _bytes(values: Sequence[Any]) -> int:
+    return sum(value.nbytes for value in values if isinstance(value, Tensor))
+
+
 class _Timing:
     """How long the host and the GPU take over one forward and its backward. It never waits for the GPU."""
 
     def __init__(self) -> None:
         self.host = 0.0
-        self.copied_bytes = self.result_bytes = 0
+        self.result_bytes = 0
         self.events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
 
     def run(self, run: Run, args: list[Any], outputs: int | None) -> list[Any]:
@@ -66,21 +66,28 @@ class _Timing:
         results = run(args)
         self.host += time.perf_counter() - began
         end.record()
-        self.copied_bytes += sum(result.nbytes for result in results[:outputs] if isinstance(result, Tensor))
-        self.result_bytes = self.result_bytes if self.events else self.copied_bytes
+        self.result_bytes += _bytes(results[:outputs])
         self.events.append((start, end))
         return results
 
     def is_over(self) -> bool:
         return self.events[-1][1].query()
 
-    def favours_a_graph(self, argument_bytes: int, copies_gradients: bool) -> bool:
-        device = sum(start.elapsed_time(end) for start, end in self.events) / 1000
-        copied_bytes = self.copied_bytes if copies_gradients else self.result_bytes
-        replay = REPLAY_SECONDS * len(self.events) + (copied_bytes + argument_bytes) / COPY_BYTES_PER_SECOND
-        other = self.host if copied_bytes < LARGE_BYTES else min(self.host, MAX_OTHER_SECONDS)
-        other = other if self.result_bytes < LARGE_BYTES else 0
-        return self.host + other >= MIN_HOST_SHARE * device and self.host >= 2 * replay
+    @property
+    def device(self) -> float:
+        return sum(start.elapsed_time(end) for start, end in self.events) / 1000
+
+
+def _favour_a_graph(timings: Sequence[_Timing], argument_bytes: int, gradient_bytes: int) -> bool:
+    """The least times count, as an early call may be held up by loading, or by another process on the GPU."""
+    last = timings[-1]
+    alike = [timing for timing in timings if len(timing.events) == len(last.events)]
+    host, device = min(timing.host for timing in alike), min(timing.device for timing in alike)
+    copied_bytes = last.result_bytes + gradient_bytes
+    replay = REPLAY_SECONDS * len(last.events) + (copied_bytes + argument_bytes) / COPY_BYTES_PER_SECOND
+    other = host if copied_bytes < LARGE_BYTES else min(host, MAX_OTHER_SECONDS)
+    other = other if last.result_bytes < LARGE_BYTES else 0
+    return host + other >= MIN_HOST_SHARE * device and host >= 2 * replay
 
 
 @cache
@@ -106,7 +113,9 @@ class _Sized:
         self.tangents: list[Shape | None] | None = None
         # The most calls that have awaited their backward at once.
         self.depth = 1
-        self.stream = self.volume = 0
+        self.stream = self.volume = self.replays = 0
+        # The most that a backward has returned. It returns less where its matmuls add to a `.grad`.
+        self.gradient_bytes = 0
 
     @property
     def may_gain_from_recording(self) -> bool:
@@ -114,7 +123,7 @@ class _Sized:
         return self.depth > 1 and self.recordings_left > 1
 
     def forget_captures(self) -> None:
-        self.captures, self.misses, self.is_stale = {}, Counter(), False
+        self.captures, self.misses, self.is_stale, self.replays = {}, Counter(), False, 0
 
     def copied(self, args: Sequence[Any], written: Collection[int]) -> set[int]:
         """The arguments that a replay copies into its pool."""
@@ -153,6 +162,8 @@ class Replayer:
     def __init__(self, functions: Functions) -> None:
         self.functions, self.device, self.pool = functions, functions.device, Pool()
         self.by_sizes: dict[tuple, _Sized] = {}
+        # The latest calls, if they all had the same sizes and there was no room for those.
+        self.unserved: Counter[tuple] = Counter()
         # The forwards since the last backward, by their sizes. Its tangents are theirs, if they agree.
         self.waiting: Counter[_Sized | None] = Counter()
         # The sizes of the backwards since the last forward, and how many there were.
@@ -176,9 +187,7 @@ class Replayer:
         sizes = describe(args, functions.varying), library_flags.current()
         if self.replayed and self.replayed[-1].token is None:
             self.replayed.pop()  # nothing marks its saved tensors, so this call's could be taken for them
-        if sizes not in self.by_sizes and len(self.by_sizes) < MAX_SIZES:
-            self.by_sizes[sizes] = _Sized(args)
-        self.waiting[sized := self.by_sizes.get(sizes)] += 1
+        self.waiting[sized := self._sized(sizes, args)] += 1
         if not stream_capture.is_in_backward():
             self.was_called_outside_backward = True
             if len(_threads) < 2:
@@ -196,9 +205,22 @@ class Replayer:
             self.replayed = [capture for capture in self.replayed if capture.number in lent]
             if capture := self._capture_for(sized, args, lent):
                 self.replayed.append(capture)
+                sized.replays += 1
                 return capture.run_forward(args)
         timing = self.timing
         return timing.run(functions.forward, args, functions.outputs) if timing else functions.forward(args)
+
+    def _sized(self, sizes: tuple, args: Sequence[Any]) -> _Sized | None:
+        if sized := self.by_sizes.get(sizes):
+            self.unserved.clear()
+            return sized
+        if len(self.by_sizes) == MAX_SIZES:
+            self.unserved = Counter({sizes: self.unserved[sizes] + 1})
+            with _lock:
+                if self.unserved[sizes] < CALLS_TO_DISPLACE or self.pool.borrowers():
+                    return None
+                del self.by_sizes[next(iter(self.by_sizes))]
+        return self.by_sizes.setdefault(sizes, _Sized(args))
 
     def backward(self, args: list[Any]) -> list[Any]:
         run = self.functions.backward
@@ -218,9 +240,11 @@ class Replayer:
         if sized and sized.recordings_left:
             sized.tangents = [None if each is None else dense_shape(each) for each in args[len(self.functions.saved) :]]
         timing, self.timing = self.timing, None
-        results = timing.run(run, args, None) if timing and self._may_replay() else run(args)
-        if self.gradients.are_dropped and sized and sized.recordings_left and not sized.captures:
-            self.gradients.after_backward(results)
+        results = timing.run(run, args, 0) if timing and self._may_replay() else run(args)
+        if sized and sized.recordings_left and not sized.captures:
+            sized.gradient_bytes = max(sized.gradient_bytes, _bytes(results))
+            if self.gradients.are_dropped:
+                self.gradients.after_backward(results)
         return results
 
     def _start_over_if_gradients_are_kept(self) -> None:
@@ -238,8 +262,9 @@ class Replayer:
 
     def _capture_for(self, sized: _Sized, args: Sequence[Any], lent: Set[int]) -> Capture | None:
         if sized.is_stale and not lent:
+            if sized.replays < REPLAYS_THAT_PAY * sum(map(len, sized.captures.values())):
+                sized.recordings_left = max(sized.recordings_left - 1, 0)
             sized.forget_captures()
-            sized.recordings_left = max(sized.recordings_left - 1, 0)
             self.pool.held.clear()
         layer = tuple([id(args[position]) for position in sized.parameters])
         captures = sized.captures.get(layer, [])
@@ -309,7 +334,7 @@ class Replayer:
     def _start_recording(self, sized: _Sized, args: Sequence[Any]) -> bool:
         functions = self.functions
         copied_bytes = sum(args[position].nbytes for position in sized.copied(args, functions.written))
-        pays = all(timing.favours_a_graph(copied_bytes, not self._gives_gradients(sized)) for timing in sized.timings)
+        pays = _favour_a_graph(sized.timings, copied_bytes, 0 if self._gives_gradients(sized) else sized.gradient_bytes)
         if not pays or copied_bytes > functions.room(args):
             sized.recordings_left = 0
         if not sized.recordings_left or not self._is_alone(sized):

@@ -9,23 +9,31 @@ from functools import cache
 from unittest import mock
 
 import torch
+from torch import Tensor
 
 from fusecut.dialects.target import CPU, H100, Target, assuming
 from fusecut.frontend.rewrites import chunk_sizes
-from fusecut.pipelines.matmul import chunk_columns
+from fusecut.pipelines.matmul import accumulate_gradients, chunk_columns, mark_gradients
+from fusecut.pipelines.passes import reinplace
 
 # Small matmuls are bound by arithmetic on it, as large ones are on an H100.
 _SLOW_TENSOR_CORES = replace(H100, matrix_rate=1e9)
 FORCED = Target(_SLOW_TENSOR_CORES, replace(CPU, has_tensor_cores=True, matrix_rate=1e9, bytes_per_second=2.8e12))
 
 
+def _widening_addmm(total: Tensor, left: Tensor, right: Tensor, dtype: torch.dtype, **factors: float) -> Tensor:
+    return torch.addmm(total, left.to(dtype), right.to(dtype), **factors)
+
+
 @cache
 def _widening_matmul_on_the_cpu() -> torch.library.Library | None:
-    """`widen-products` calls an overload that PyTorch may have only for CUDA."""
+    """`widen-products` and `accumulate-gradients` call overloads that PyTorch may have only for CUDA."""
     if torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm.dtype", "CPU"):
         return None
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm.dtype", lambda left, right, dtype: left.to(dtype) @ right.to(dtype), "CPU")
+    library.impl("addmm.dtype", _widening_addmm, "CPU")
+    library.impl("addmm.dtype_out", lambda *args, out, **factors: out.copy_(_widening_addmm(*args, **factors)), "CPU")
     return library
 
 
@@ -37,5 +45,8 @@ def every_rewrite(chunk_bytes: int = 4096) -> Iterator[None]:
         assuming(FORCED),
         mock.patch.multiple(chunk_sizes, CHUNK_BYTES=chunk_bytes, MIN_ROWS_PER_COLUMN=0),
         mock.patch.object(chunk_columns, "CHUNK_BYTES", chunk_bytes),
+        mock.patch.object(accumulate_gradients, "MIN_BYTES", 0),
+        mock.patch.object(mark_gradients, "MIN_BYTES", 0),
+        mock.patch.object(reinplace, "MIN_OVERWRITTEN_BYTES", 0),
     ):
         yield

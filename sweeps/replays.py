@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import fusecut
-from fusecut.runtime import cuda_graphs
+from fusecut.runtime import cuda_graphs, redirects
 from sweeps import compare, runner
 from sweeps.runner import FAILED, Result
 
@@ -187,9 +187,10 @@ def generate(seed: int) -> list[Callable[[Run], None]]:
 
 @contextmanager
 def _counting_replays() -> Iterator[mock.Mock]:
-    """Every graph is worth capturing in the block."""
+    """In the block every graph is worth capturing, and every activation worth redirecting."""
     with (
-        mock.patch.object(cuda_graphs._Timing, "favours_a_graph", lambda *args: True),
+        mock.patch.object(cuda_graphs, "_favour_a_graph", lambda *args: True),
+        mock.patch.multiple(redirects, MIN_BYTES=4096, MIN_ARGUMENT_BYTES=0),
         mock.patch.object(
             torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay
         ) as replay,

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -20,6 +21,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import fusecut
+from fusecut.pipelines.matmul import mark_gradients
 from tests.support import observing
 
 # Each block fills more than one of DDP's smallest buckets, of 1 MiB.
@@ -61,8 +63,9 @@ def train(model, device, accumulating=nullcontext, is_own=True):
 def ddp(device):
     # Dynamo splits the graph at the buckets, and compiles the pieces on fake tensors.
     eager, ours = (DistributedDataParallel(new_model(device), bucket_cap_mb=1) for _ in range(2))
-    with observing() as observed:
+    with observing() as observed, mock.patch.object(mark_gradients, "MIN_BYTES", 0):
         losses = train(fusecut.compile(ours), device, ours.no_sync)
+    assert any("gradients" in node.attrs for node in observed.nodes())
     torch.testing.assert_close(losses, train(eager, device, eager.no_sync))
     assert len(observed.record.graphs) > 1 and observed.launches and not observed.record.reasons
 

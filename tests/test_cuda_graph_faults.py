@@ -24,7 +24,7 @@ STEPS = 8
 @pytest.fixture(autouse=True)
 def replayed(monkeypatch):
     """Makes every graph worth capturing, and counts the replays of forward."""
-    monkeypatch.setattr(cuda_graphs._Timing, "favours_a_graph", lambda *args: True)
+    monkeypatch.setattr(cuda_graphs, "_favour_a_graph", lambda *args: True)
     before = trace.replays
     return lambda: trace.replays - before
 
@@ -103,7 +103,7 @@ def test_other_allocators(setting):
 import torch, fusecut
 model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.LayerNorm(64)).cuda()
 from fusecut.runtime import cuda_graphs
-cuda_graphs._Timing.favours_a_graph = lambda *args: True
+cuda_graphs._favour_a_graph = lambda *args: True
 report = fusecut.verify(model, torch.randn(8, 64, device="cuda"))
 assert report.ok and report.replayed == (torch.cuda.get_allocator_backend() == "native"), report
 """

@@ -10,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusecut
 from fusecut.codegen.host import graph_split
-from fusecut.runtime import capture, cuda_graphs
+from fusecut.runtime import cuda_graphs, redirects
+from fusecut.runtime.replayable import Replayable
 from tests.support import noise
 from tests.test_double_backward import residual
 
@@ -22,7 +23,7 @@ STEPS = 8
 def replays(monkeypatch):
     """Makes every graph worth capturing, and lists the replays."""
     seen, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(cuda_graphs._Timing, "favours_a_graph", lambda *args: True)
+    monkeypatch.setattr(cuda_graphs, "_favour_a_graph", lambda *args: True)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: (seen.append(self), replay(self)))
     return seen
 
@@ -30,13 +31,13 @@ def replays(monkeypatch):
 @pytest.fixture
 def lent(monkeypatch):
     """For each replay, whether it lends its results."""
-    seen, replay = [], capture._Half.replay
+    seen, replay = [], Replayable.replay
 
     def noting(self, args, lends=False):
         seen.append(lends)
         return replay(self, args, lends)
 
-    monkeypatch.setattr(capture._Half, "replay", noting)
+    monkeypatch.setattr(Replayable, "replay", noting)
     return seen
 
 
@@ -156,6 +157,40 @@ def test_every_call_of_a_step_replays(replays, kind):
             found.append([hidden, *torch.autograd.grad(hidden.sin().sum(), [x, *nn.ModuleList(owners).parameters()])])
         torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
     assert len(replays) == (9 if kind == "checkpointed" else 6)
+
+
+class Residual(nn.Module):
+    def __init__(self, kind):
+        super().__init__()
+        self.kind, self.norm, self.linear = kind, nn.LayerNorm(16), nn.Linear(16, 16)
+
+    def forward(self, x):
+        total = x + self.linear(x if self.kind == "read by a matmul" else self.norm(x)).sin()
+        return total.tanh() if self.kind == "saves its result" else total
+
+
+@pytest.mark.parametrize("kind", ["plain", "saves its result", "read by a matmul", "misaligned", "checkpointed"])
+def test_kernels_are_pointed_at_the_callers_tensors(replays, monkeypatch, kind):
+    for name in ("MIN_BYTES", "MIN_ARGUMENT_BYTES"):
+        monkeypatch.setattr(redirects, name, 512)
+    moves, point_at = [], redirects.Redirect.point_at
+    monkeypatch.setattr(redirects.Redirect, "point_at", lambda *args: (moves.append(1), point_at(*args)))
+    eager = [Residual(kind).cuda() for _ in range(2)]
+    compiled, found = [fusecut.compile(layer, fuse_single_ops=True) for layer in eager], ([], [])
+    for step in range(2 * STEPS):
+        skew = int(kind == "misaligned" and step % 3 == 2)
+        x = noise("cuda", 128 + skew)[skew:].view(8, 16).requires_grad_()
+        tangent = noise("cuda", 16, 8).t() if step % 4 == 2 and step > STEPS else noise("cuda", 8, 16)
+        moves.clear()
+        for layers, results in zip((compiled, eager), found):
+            hidden = x
+            for layer in layers:
+                hidden = checkpoint(layer, hidden, use_reentrant=False) if kind == "checkpointed" else layer(hidden)
+            results += [hidden, *torch.autograd.grad(hidden, [x, *(each.linear.weight for each in eager)], tangent)]
+        torch.cuda.synchronize()
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-3)
+    # Of each layer: its input, its result, and the gradients of both.
+    assert replays and len(moves) == {"read by a matmul": 6, "checkpointed": 12}.get(kind, 8)
 
 
 def test_derivatives_replay_inside_backward(replays):

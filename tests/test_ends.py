@@ -53,6 +53,21 @@ def test_a_large_gradient_at_the_end_of_backward_is_not_copied(captured, monkeyp
     assert args[1].nbytes in [value.nbytes for value in splits[0].backward[2].gives]
 
 
+def test_the_split_follows_the_tangents_of_the_first_backward(captured, monkeypatch):
+    def logits_and_hidden(tokens, table, weight):
+        hidden = F.layer_norm(F.gelu(F.embedding(tokens, table) @ weight) @ weight, (8,))
+        return hidden @ table.t(), hidden.sin()
+
+    made, stitched = [], replay._Stitched
+    monkeypatch.setattr(replay, "_Stitched", lambda *args: made.append(stitched(*args)) or made[-1])
+    args = torch.randint(500, (32,)), noise("cpu", 500, 8, grad=True), noise("cpu", 8, 8, grad=True)
+    compiled = fusecut.compile(logits_and_hidden)
+    for used in (1, 1, 2):
+        results = ([each.sin().sum() for each in fn(*args)[:used]] for fn in (compiled, logits_and_hidden))
+        torch.testing.assert_close(*(torch.autograd.grad(each, args[1:]) for each in results), rtol=1e-3, atol=1e-3)
+    assert [each.absent[-2:] for each in made] == [[False, False], [False, True]]
+
+
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("words", "copies_logits"), [(500, False), (4, True)])
 @pytest.mark.slow

@@ -47,7 +47,7 @@ def captures(monkeypatch):
     event = SimpleNamespace(record=lambda: None, query=lambda: True)
     monkeypatch.setattr(cuda_graphs, "Capture", StandIn)
     monkeypatch.setattr(cuda_graphs.Replayer, "_may_replay", lambda self: True)
-    monkeypatch.setattr(cuda_graphs._Timing, "favours_a_graph", lambda *args: True)
+    monkeypatch.setattr(cuda_graphs, "_favour_a_graph", lambda *args: True)
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
     monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
     monkeypatch.setattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: False)
@@ -188,6 +188,25 @@ def test_a_lease_lasts_while_a_view_or_the_storage_is_held_or_after_a_move():
     assert not lease.expired()
 
 
+def test_only_a_size_that_stays_displaces_another(captures, monkeypatch):
+    monkeypatch.setattr(cuda_graphs, "MAX_SIZES", 2)
+    target = replayer()
+    for size in (1, 2, *(3, 4) * 12):
+        step(target, size)
+    assert not captures
+    assert [step(target, 3) for _ in range(12)][-1] == "f0 b0"
+
+
+@pytest.mark.parametrize(("calls", "replays_at_last"), [(8, False), (40, True)])
+def test_recordings_that_paid_are_not_counted(captures, calls, replays_at_last):
+    target = replayer()
+    for _ in range(2 * cuda_graphs.MAX_RECORDINGS):
+        for capture in (each for sized in target.by_sizes.values() for each in sized.captures.get((), ())):
+            capture.forward.moved = lambda args: [0]
+        last = [step(target, 5) for _ in range(calls)][-1]
+    assert bool(last) == replays_at_last
+
+
 def test_other_library_flags_get_graphs_of_their_own(captures, request):
     request.addfinalizer(lambda: torch._C._set_cudnn_benchmark(False))
     target = replayer()
@@ -211,8 +230,12 @@ def test_other_library_flags_get_graphs_of_their_own(captures, request):
     ],
 )
 def test_memory_that_a_graph_would_double_raises_the_bar(host_ms, device_ms, result_mib, gradient_mib, pays):
-    timing = cuda_graphs._Timing()
-    timing.host, timing.events = host_ms / 1000, [(SimpleNamespace(elapsed_time=lambda end: device_ms), None)]
-    timing.result_bytes, timing.copied_bytes = result_mib << 20, (result_mib + gradient_mib) << 20
-    assert timing.favours_a_graph(0, True) == pays
-    assert timing.favours_a_graph(0, False) == (pays or gradient_mib == 2000)
+    def timing(host_ms, device_ms):
+        made = cuda_graphs._Timing()
+        made.host, made.events = host_ms / 1000, [(SimpleNamespace(elapsed_time=lambda end: device_ms), None)]
+        made.result_bytes = result_mib << 20
+        return made
+
+    for held_up in (timing(9 * host_ms, device_ms), timing(host_ms, 9 * device_ms)):
+        timings = [held_up, timing(host_ms, device_ms)]
+        assert cuda_graphs._favour_a_graph(timings, 0, gradient_mib << 20) == pays

@@ -17,7 +17,7 @@ from fusecut.dialects.ir.graph import Graph, Node, Value, leaves, remap
 
 # Queueing one op takes the host about as long as the GPU takes to copy this many bytes.
 BYTES_PER_OP = 32 << 20
-MAX_OPS = 32
+MAX_OPS = 40
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def _end_of_forward(work: list[Node], results: Sequence[Any]) -> int:
     returned = {result.root for result in results if isinstance(result, Value)}
 
     def gain(start: int) -> int:
-        return sum(value.nbytes for value in _made(work[start:]) & returned) - BYTES_PER_OP * (len(work) - start)
+        return sum(value.nbytes for value in _made(work[start:]) & returned) - sum(map(_cost_outside, work[start:]))
 
     start = max(range(len(work), max(len(work) - MAX_OPS, 0), -1), key=gain, default=0)
     while 1 < start < len(work) and len(work) - start <= MAX_OPS and _takes_over_memory(work[start:]):

@@ -9,8 +9,9 @@ from fusecut.codegen.host import graph_split
 from fusecut.codegen.host.plan import HostPlan
 from fusecut.codegen.host.program import Program
 from fusecut.dialects.ir import signature
-from fusecut.runtime.capture import Functions, Run
+from fusecut.runtime.capture import Functions
 from fusecut.runtime.cuda_graphs import Replayer
+from fusecut.runtime.replayable import Run
 from fusecut.runtime.stream_capture import is_possible
 
 

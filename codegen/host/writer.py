@@ -22,7 +22,8 @@ from fusecut.dialects.ir import expr, graph, signature
 from fusecut.dialects.ir.expr import Expr
 from fusecut.dialects.ir.graph import Node, Value, leaves
 from fusecut.dialects.ir.layout import Layout
-from fusecut.runtime import host_support, offload, pooling_in_pytorch, random_ops_in_pytorch, rng, while_loop
+from fusecut.runtime import host_support, offload, pooling_in_pytorch, random_ops_in_pytorch, redirects, rng, while_loop
+from fusecut.runtime.accumulation import Accumulation
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default, aten.copy.default)
@@ -37,7 +38,7 @@ _IN_PYTORCH = {
     graph.AVERAGE_POOL_GRADIENT: pooling_in_pytorch.gradient_of_average,
 }
 _TRANSFERS = {graph.OFFLOAD: offload.to_host, graph.FETCH: offload.to_device, graph.ARRIVED: offload.arrived}
-_IN_PLACE = {aten.addmm.default: aten.addmm_.default}
+_IN_PLACE = {aten.addmm.default: aten.addmm_.default, aten.addmm.dtype: aten.addmm.dtype_out}
 _files = count()
 
 
@@ -93,6 +94,8 @@ class _Writer:
         self.names: dict[Value, str] = {}
         self.lines: list[str] = []
         self.device: str | None = None
+        # The results that may have been added to a `.grad`, with their positions among all of backward's.
+        self.added: dict[Value, int] = {}
         self.strict = self._strict()
 
     def _strict(self) -> set[Value]:
@@ -149,6 +152,10 @@ class _Writer:
             self.free(step.last_uses)
         whole = {output for output in self.function.returned() if output.root is output}
         outputs = [self.result(output, whole) for output in self.function.outputs]
+        for number, output in enumerate(self.function.outputs):
+            if isinstance(output, Value) and output in self.added:
+                rest = f"accumulation.rest({self.added[output]})"
+                outputs[number] = f"{rest} if {self.names[output.root]} is None else {outputs[number]}"
         self.lines.append(f"return [{', '.join(outputs)}]")
 
     def result(self, output: Any, whole: set[Value]) -> str:
@@ -289,6 +296,8 @@ class _Writer:
             if node.target == graph.DRAW:
                 args.append(f"distribution={self.reference(node.attrs['distribution'])}")
             self.lines.append(f"{self.reference(_IN_PYTORCH[node.target])}({', '.join(args)})")
+        elif attr.GRADIENTS in node.attrs:
+            self.gradient(node)
         elif not self.fill(node):
             self.library_call(node)
 
@@ -341,7 +350,8 @@ class _Writer:
 
     def library_call(self, node: Node) -> None:
         op = _IN_PLACE[node.target] if attr.WRITES in node.attrs else node.target
-        call = self.call_text(op, [self.text(arg) for arg in node.args], node.args)
+        args = [*node.args, node.args[0]] if op == aten.addmm.dtype_out else node.args
+        call = self.call_text(op, [self.text(arg) for arg in args], args)
         lists = [isinstance(result.type, torch.ListType) for result in node.target._schema.returns]
         names = ", ".join(map(self.define, node.results))
         if not node.results:
@@ -355,9 +365,25 @@ class _Writer:
         for result in node.results:
             self.conform(result, f"a result of {node.name}")
 
+    def gradient(self, node: Node) -> None:
+        """A matmul whose result is None if it has been added to the weights' `.grad`s."""
+        count, *positions = map(int, node.attrs[attr.GRADIENTS])
+        if not self.added:
+            self.lines.append(f"accumulation = {self.reference(Accumulation)}({count})")
+        self.lines.append(f"if not accumulation.add({_tuple(positions)}, {', '.join(map(self.text, node.args))}):")
+        start = len(self.lines)
+        self.library_call(node)
+        self.lines[start:] = [f"    {line}" for line in self.lines[start:]]
+        self.lines += ["else:", f"    {self.names[node.result]} = None"]
+        parts = dict.fromkeys(each for each in self.function.returned() if each.root is node.result)
+        self.added |= zip(sorted(parts, key=lambda part: expr.example(part.offset)), positions, strict=True)
+
     def call(self, node: Node) -> None:
         callee = self.reference(self.objects[node.attrs[attr.OBJECT]], "call")
-        call = f"{callee}({', '.join(map(self.text, leaves(node.args)))})"
+        args = ", ".join(map(self.text, leaves(node.args)))
+        call = f"{callee}({args})"
+        if node.attrs.get(attr.CAPTURABLE):
+            self.lines.append(f"{self.reference(redirects.note_foreign)}({args})")
         self.lines.append(f"[{', '.join(map(self.define, node.results))}] = {call}" if node.results else call)
         what = f"a result of {node.name}"
         for result, updated in zip(node.results, node.attrs.get(attr.UPDATES) or [-1] * len(node.results)):

@@ -48,7 +48,10 @@ def _table() -> dict[str, LibraryOp]:
     def add(names: str, op: LibraryOp, **changes: Any) -> None:
         table.update(dict.fromkeys((f"aten.{name}" for name in names.split()), replace(op, **changes)))
 
-    add("mm.default mm.dtype addmm.default bmm.default baddbmm.default", LibraryOp(Family.MATMUL, is_pure=True))
+    add(
+        "mm.default mm.dtype addmm.default addmm.dtype bmm.default baddbmm.default",
+        LibraryOp(Family.MATMUL, is_pure=True),
+    )
     add("_scaled_mm.default", LibraryOp(Family.SCALED_MATMUL, is_pure=True, needs_its_layouts=True))
     add("cumsum.default", LibraryOp(Family.SCAN, is_pure=True))
 

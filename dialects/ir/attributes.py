@@ -49,6 +49,8 @@ TANGENTS = _declare("tangents", tuple)
 UPDATES = _declare("updates", tuple)
 WRITES = _declare("writes", tuple, affects_lowering=True)
 ALIASES = _declare("aliases", tuple)
+# On a matmul of backward: the number of backward's results, then the positions of those that its rows are.
+GRADIENTS = _declare("gradients", tuple)
 # The op must run, and in order.
 EFFECT = _declare("effect", bool)
 # It was traced under `torch.use_deterministic_algorithms`, and may not use atomics.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fusecut.codegen.host.program import Program
 from fusecut.dialects import facts
-from fusecut.runtime.capture import Run
+from fusecut.runtime.replayable import Run
 
 # Autograd batches with PyTorch's older `vmap`, which numbers its levels from 1.
 _LEVEL = 1

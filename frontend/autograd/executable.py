@@ -74,6 +74,8 @@ class Executable:
 
     forward: Callable[[list[Any]], list[Any]]
     _backward: Callable[[list[Any]], list[Any]]
+    # The split around CUDA graphs is for one set of tangents. The first backward shows which, and may need another.
+    _until_backward: Options | None = None
 
     def __init__(self, optimized: Optimized, final: Module, dump: Dump, key: Key | None) -> None:
         self.optimized, self.dump, self.key = optimized, dump, key
@@ -103,7 +105,11 @@ class Executable:
             # A later graph had no gradient for any result, and eager would not have come here.
             return [None] * len(self.compiled.programs["backward"].graph.outputs)
         del tangents  # backward frees each after its last use
-        return self._backward(args)
+        gradients = self._backward(args)
+        options, self._until_backward = self._until_backward, None
+        if options and len(self.specialized) > 1:  # nothing has been captured yet
+            self._replay(options)
+        return gradients
 
     def _specialized_backward(self, args: list[Any]) -> list[Any]:
         absent = tuple(number for number, tangent in enumerate(args[-self.tangents :]) if tangent is None)
@@ -139,12 +145,16 @@ class Executable:
     def replay_where_it_pays(self, options: Options) -> None:
         """Puts CUDA graphs behind `forward` and `backward`, if both only queue work on one GPU."""
         if options.cuda_graphs:
-            runs = self.forward, self._backward if "backward" in self.compiled.programs else None
-            budget = options.memory_budget
-            room = None if budget is None else partial(_room_beside_a_pool, self.compiled.module, budget)
-            self.forward, backward = replayed(self.compiled.programs, runs, self.optimized.objects, room)
-            if backward:
-                self._backward = backward
+            self._replay(options)
+            self._until_backward = options
+
+    def _replay(self, options: Options) -> None:
+        programs, budget = self.compiled.programs, options.memory_budget
+        runs = programs["forward"].run, self._unreplayed if "backward" in programs else None
+        room = None if budget is None else partial(_room_beside_a_pool, self.compiled.module, budget)
+        self.forward, backward = replayed(programs, runs, self.optimized.objects, room)
+        if backward:
+            self._backward = backward
 
 
 def _room_beside_a_pool(module: Module, budget: int, args: Sequence[Any]) -> float:

@@ -15,7 +15,7 @@ from fusecut.dialects.ir import signature
 from fusecut.frontend.autograd.executable import Executable
 from fusecut.frontend.importer.fake_values import Examples
 from fusecut.frontend.importer.joint_graph import is_tangent, outputs_of
-from fusecut.runtime.capture import Run
+from fusecut.runtime.replayable import Run
 
 
 def halves(joint: fx.GraphModule, executable: Executable, examples: Examples) -> tuple[fx.GraphModule, fx.GraphModule]:

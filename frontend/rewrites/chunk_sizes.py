@@ -15,10 +15,16 @@ MIN_ROWS_PER_COLUMN = 3
 
 
 def count(logits: Tensor, itemsize: int, weight: Tensor | None = None) -> int:
-    """Where `weight` is trained, no chunk is smaller than its gradient."""
+    """Where `weight` is trained, there are two chunks, or none has fewer bytes than its float32 gradient."""
     elements = hint(logits.numel())
     most = elements and min(MAX_CHUNKS, elements // hint(logits.shape[-1]))
     if MIN_ROWS_PER_COLUMN and weight is not None and weight.requires_grad and logits.requires_grad:
         rows_per_column = elements // max(1, hint(weight.numel()))
-        most = min(most, rows_per_column) if rows_per_column >= MIN_ROWS_PER_COLUMN else 1
+        most = min(most, max(2, rows_per_column * itemsize // 4)) if rows_per_column >= MIN_ROWS_PER_COLUMN else 1
     return min(-(-elements * itemsize // CHUNK_BYTES), most)
+
+
+def sizes(rows: int, chunks: int) -> list[int]:
+    """The largest comes first, so that the others fit into the memory that it leaves."""
+    size = rows // chunks
+    return [rows - size * (chunks - 1), *[size] * (chunks - 1)]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, fx
 
 from fusecut.frontend.errors import Refused
+from fusecut.frontend.rewrites.chunk_sizes import sizes
 from fusecut.frontend.rewrites.dynamo_graph import argument, example, op_name, same
 from fusecut.frontend.rewrites.row_chains import ALONG_A_ROW, RESHAPES, Chain, is_by_row, is_total
 from fusecut.frontend.torch_compat import HOPS
@@ -113,8 +114,7 @@ def _function(
 def _rows(tensor: Tensor, chunks: int, slices: Sequence[Any]) -> Sequence[Tensor]:
     rows = reduce(getitem, slices, tensor)
     rows = rows.flatten(0, -2) if rows.dim() > 2 else rows
-    size = rows.shape[0] // chunks
-    return rows.split([size] * (chunks - 1) + [rows.shape[0] - size * (chunks - 1)])
+    return rows.split(sizes(rows.shape[0], chunks))
 
 
 def _repeated(operand: Any, chunks: int) -> Sequence[Any]:

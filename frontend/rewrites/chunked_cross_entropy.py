@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusecut.frontend.rewrites.chunk_sizes import sizes
+
 
 def linear_cross_entropy(hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, *settings: Any) -> Tensor:
     with torch.autocast(hidden.device.type, enabled=False):
@@ -36,18 +38,19 @@ class _ChunkedLoss(torch.autograd.Function):
         bias = None if bias is None else bias.to(product_dtype)
         rows, classes = hidden.shape[0], weight.shape[0]
         is_counted = labels != ignored
-        labels = labels.where(is_counted, 0)
+        columns = torch.arange(classes, device=hidden.device)
+        labels = columns.gather(0, labels.where(is_counted, 0))  # which checks their range
         losses, d_hidden = [], []
         d_weight = d_bias = None
-        for chunk in range(chunks):
-            start, size = chunk * (rows // chunks), rows // chunks + (rows % chunks if chunk == chunks - 1 else 0)
-            x, label, counts = (tensor.narrow(0, start, size) for tensor in (hidden, labels, is_counted))
+        for x, label, counts in zip(*(tensor.split(sizes(rows, chunks)) for tensor in (hidden, labels, is_counted))):
             log_p = torch.nn.functional.linear(x, weight, bias).to(wide).log_softmax(1)
-            loss = (smoothing - 1) * log_p.gather(1, label[:, None]).squeeze(1)
+            is_label = columns == label[:, None]
+            # Where a kernel reads the row again anyway, a gather would keep it from overwriting the logits.
+            picked = log_p.where(is_label, 0).sum(1) if any(wanted) else log_p.gather(1, label[:, None]).squeeze(1)
+            loss = (smoothing - 1) * picked
             losses.append((loss - smoothing * log_p.mean(1) if smoothing else loss).where(counts, 0).sum())
             if not any(wanted):
                 continue
-            is_label = torch.arange(classes, device=x.device) == label[:, None]
             d_logits = log_p.exp() - is_label.to(wide) * (1 - smoothing) - smoothing / classes
             d_logits = d_logits.where(counts[:, None], 0).to(product_dtype)
             if wanted[0]:

@@ -17,11 +17,12 @@ from fusecut.dialects.builder import Builder
 from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.facts import Kind
 from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir import expr, graph, signature
 from fusecut.dialects.ir.graph import Graph, Module, Node, overloads, remap
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.loops.cost import MIN_SINGLE_OP_ELEMENTS
 from fusecut.pipelines.options import Options
+from fusecut.runtime import redirects
 
 aten = torch.ops.aten
 # PyTorch computes these to float32's last bit, and in half precision is then bound by arithmetic, not by memory.
@@ -32,13 +33,26 @@ def run(module: Module, options: Options) -> None:
     for function in module.functions.values():
         with Builder(function) as builder:
             for node in builder:
-                if node.target == graph.GROUP and node.body and not _is_worth_a_kernel(node.body, options):
+                if node.target == graph.GROUP and node.body and not _is_worth_a_kernel(builder, node, options):
                     _dissolve(builder, node, node.body)
 
 
-def _is_worth_a_kernel(body: Graph, options: Options) -> bool:
-    ops = [op for op in body.nodes if not op.is_view]
-    return len(ops) > 1 or any(options.fuse_single_ops or _beats_pytorch(op) for op in ops)
+def _is_worth_a_kernel(builder: Builder, group: Node, options: Options) -> bool:
+    assert group.body is not None
+    ops = [op for op in group.body.nodes if not op.is_view]
+    if len(ops) != 1:
+        return bool(ops)
+    return options.fuse_single_ops or _beats_pytorch(ops[0]) or (options.cuda_graphs and _spares_a_copy(builder, group))
+
+
+def _spares_a_copy(builder: Builder, group: Node) -> bool:
+    """A CUDA graph copies each tangent and result, unless it is large and only our kernels touch it."""
+    ends = [operand.root for operand in group.operands if signature.role(operand.root) == signature.TANGENT]
+    ends += [result for result in group.results if result in signature.results(builder.function).outputs]
+    is_alone = len(builder.function.nodes) == 1
+    return not is_alone and any(
+        value.layout and value.layout.is_cuda and value.nbytes >= redirects.MIN_BYTES for value in ends
+    )
 
 
 def _dissolve(builder: Builder, group: Node, body: Graph) -> None:

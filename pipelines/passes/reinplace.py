@@ -4,7 +4,8 @@
     %r = "fusecut.update"(%c, %v) {writes}      ->      %r = "fusecut.update"(%x, %v) {writes}
     "fusecut.write_back"(%x, %r)
 
-It runs last, as its proofs hold for one grouping and one order. Each copy that stays gets a `fusecut.reason`.
+Its proofs hold for one grouping and one order, so no later pass moves an op. Each copy that stays gets a
+`fusecut.reason`.
 """
 
 from __future__ import annotations
@@ -19,6 +20,9 @@ from fusecut.dialects.loops import lowering
 from fusecut.dialects.target import Target
 from fusecut.pipelines.options import Options
 
+# A kernel's result of this size, such as the gradient of a chunk of logits, may take the place of a matmul's.
+MIN_OVERWRITTEN_BYTES = 120 << 20
+
 
 def run(module: Module, options: Options) -> None:
     for function in module.functions.values():
@@ -27,6 +31,8 @@ def run(module: Module, options: Options) -> None:
             _fold_copies(builder)
             for node in builder if module.target.has_generator else ():
                 _accumulate_in_place(builder, node)
+        if module.target.has_generator:
+            _overwrite_products(function, module.target)
 
 
 def _drop_needless_copies(builder: Builder, target: Target) -> None:
@@ -88,7 +94,7 @@ class _Analysis:
             return "the old value is returned, or saved for backward"
         for reader in self.readers[storage]:
             if reader is mutation:
-                if reason := self.conflict(mutation, clone, storage):
+                if reason := self.conflict(mutation, _result_in(mutation, clone), storage):
                     return reason
             elif reader in self.dropped:
                 return "another mutation already overwrites the old value"
@@ -96,8 +102,8 @@ class _Analysis:
                 return f"the old value is read later, at {reader.source}"
         return None
 
-    def conflict(self, mutation: Node, clone: Node, storage: Value) -> str | None:
-        """Why the mutation's own reads of the old value would see its writes."""
+    def conflict(self, mutation: Node, result: int, storage: Value) -> str | None:
+        """Why the mutation's own reads of the old value would see its writes of this result."""
         if mutation.body is None:
             return "another operand of the mutation shares the storage"
         sharing = [number for number, operand in enumerate(mutation.args) if storage_root(operand) is storage]
@@ -108,8 +114,7 @@ class _Analysis:
             if (kind := (lowering.structure(mutation.body), parts)) not in self.bodies:
                 self.bodies[kind] = lowering.lower(mutation.body, self.target, parts)
             self.bodies[mutation] = self.bodies[kind]
-        written = len(mutation.args) + mutation.attrs[attr.WRITES].index(mutation.args.index(clone.result))
-        reasons = (body.why_not_in_place(written, sharing) for body in self.bodies[mutation])
+        reasons = (body.why_not_in_place(len(mutation.args) + result, sharing) for body in self.bodies[mutation])
         return next(filter(None, reasons), None)
 
     def decide_write_back(self, write_back: Node) -> None:
@@ -140,6 +145,10 @@ class _Analysis:
         return clone if clone in self.mutation_of else None
 
 
+def _result_in(mutation: Node, clone: Node) -> int:
+    return mutation.attrs[attr.WRITES].index(leaves(mutation.args).index(clone.result))
+
+
 def _fold_copies(builder: Builder) -> None:
     """A temporary that is only filled from one tensor and then written back is not needed."""
     nodes = builder.nodes
@@ -160,10 +169,27 @@ def _fold_copies(builder: Builder) -> None:
 
 def _accumulate_in_place(builder: Builder, node: Node) -> None:
     """`addmm` first copies the matrix that it adds to, which is needless if a matmul has made that for it alone."""
-    if node.target != facts.aten.addmm.default:
+    if node.target not in (facts.aten.addmm.default, facts.aten.addmm.dtype):
         return
     summand = node.args[0]
     is_fresh = summand.node is not None and summand.node.target in facts.MATMULS
     is_its_own = builder.reads(summand) == [(node, summand)] and summand not in node.args[1:]
     if is_fresh and is_its_own and summand.layout.addresses_like(node.result.layout):
         node.attrs[attr.WRITES] = (0,)
+
+
+def _overwrite_products(function: Graph, target: Target) -> None:
+    """Lets a kernel write a large result over the result of a matmul, if it is the last to read that."""
+    kernels = [node for node in function.nodes if node.target == graph.GROUP and attr.WRITES not in node.attrs]
+    large = [(node, each) for node in kernels for each in node.results if each.nbytes >= MIN_OVERWRITTEN_BYTES]
+    if not large:
+        return
+    analysis = _Analysis(function, target)
+    for node, result in large:
+        for operand in () if node.is_view or attr.WRITES in node.attrs else node.args:
+            is_like_it = operand.node and operand.node.target in facts.MATMULS and operand.layout == result.layout
+            if not is_like_it or operand in analysis.returned or analysis.readers[operand][-1] is not node:
+                continue
+            if analysis.conflict(node, node.results.index(result), operand) is None:
+                node.attrs[attr.WRITES] = tuple(node.args.index(operand) if r is result else -1 for r in node.results)
+                break

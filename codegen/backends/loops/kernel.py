@@ -24,7 +24,7 @@ from fusecut.dialects.loops import lowering
 from fusecut.dialects.loops.body import Body
 from fusecut.dialects.memo import Memo
 from fusecut.dialects.target import Target
-from fusecut.runtime import cuda, trace
+from fusecut.runtime import cuda, redirects, trace
 
 _MAX_NAMED_OPS = 5
 _MAX_REMEMBERED_SIZES = 2048
@@ -138,6 +138,8 @@ class Kernel:
             self._run_misaligned(args)
         if trace.recorders and run.__name__ == "run":
             trace.note(self.name)
+            for uses in redirects.watching:
+                uses.note_kernel(args)
 
     def _run_profiled(self, run: Callable[..., bool], args: tuple) -> bool:
         """The profiler sees a CUDA kernel by itself, but not one on the CPU."""

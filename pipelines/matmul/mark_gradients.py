@@ -1,0 +1,47 @@
+"""mark-gradients: marks each matmul of backward whose result is nothing but gradients of inputs.
+
+    %w = torch.aten.mm (t %g), %x       ->      %w = torch.aten.mm (t %g), %x {fusecut.gradients = ...}
+    return %w                                   return %w
+
+With gradient accumulation, such a matmul then adds to the `.grad` that is already there, and its result never exists.
+`runtime/accumulation.py` decides that for each call. A merged matmul makes several gradients, side by side.
+"""
+
+from __future__ import annotations
+
+from itertools import accumulate
+
+import torch
+
+from fusecut.dialects.builder import Builder
+from fusecut.dialects.ir import attributes as attr
+from fusecut.dialects.ir import expr
+from fusecut.dialects.ir.graph import Module, Node
+from fusecut.pipelines.options import Options
+
+aten = torch.ops.aten
+# For a smaller result, the checks take the host longer than the GPU takes to add it.
+MIN_BYTES = 1 << 20
+
+
+def run(module: Module, options: Options) -> None:
+    if (function := module.functions.get("backward")) is None or not module.target.has_generator:
+        return
+    with Builder(function) as builder:
+        for node in builder:
+            is_large = node.target in (aten.mm.default, aten.mm.dtype) and node.result.nbytes >= MIN_BYTES
+            if is_large and (positions := _gradients(builder, node)):
+                node.attrs[attr.GRADIENTS] = (len(function.outputs), *positions)
+
+
+def _gradients(builder: Builder, node: Node) -> list[int]:
+    """Their positions among backward's results, in the order of their rows, if those are all of the matmul's rows."""
+    layout, reads = node.result.layout, builder.reads(node.result)
+    if layout.symbols or not layout.is_contiguous or any(reader for reader, _ in reads):
+        return []
+    parts = sorted((value for _, value in reads), key=lambda value: expr.example(value.offset))
+    if not all(part.layout.is_contiguous and len(builder.returned[part]) == 1 for part in parts):
+        return []
+    starts = [0, *accumulate(part.layout.numel for part in parts)]
+    is_tiled = starts == [*(part.offset for part in parts), layout.numel]
+    return [builder.returned[part][0] for part in parts] if is_tiled else []

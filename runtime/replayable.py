@@ -1,0 +1,248 @@
+"""One function as a CUDA graph, with the way of its arguments into the graph's memory and of its results out of it."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from enum import Enum, auto
+from functools import cached_property
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._C._dynamo import guards
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from fusecut.runtime import redirects, stream_capture, trace
+from fusecut.runtime.host_support import is_lazy, tracked_view
+from fusecut.runtime.pool import Lease
+from fusecut.runtime.redirects import Uses
+
+Run: TypeAlias = Callable[[list[Any]], list[Any]]
+view, _empty = guards._reinterpret_tensor, guards._empty_strided_cuda
+
+
+class Uncapturable(Exception):
+    """The results cannot be taken out of the pool."""
+
+
+class Shape(NamedTuple):
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.sizes) * self.dtype.itemsize
+
+    @staticmethod
+    def of(tensor: Tensor) -> Shape:
+        return Shape(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
+def _unowned(address: int, length: int, like: Tensor) -> Tensor:
+    """Elements of the pool, without keeping the allocator from handing them out again during capture."""
+    storage = torch._C._construct_storage_from_data_pointer(address, like.device, length * like.itemsize)
+    return like.new_empty(0).set_(storage, 0, (length,), (1,))
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    storage = tensor.untyped_storage()
+    return _unowned(storage.data_ptr(), storage.nbytes() // tensor.itemsize, tensor)
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    return view(_whole(tensor), tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+
+
+def _by_dtype(tensors: dict[int, Tensor]) -> list[tuple[list[int], list[Tensor]]]:
+    """`_foreach_copy_` takes one launch only for tensors of one dtype."""
+    groups: dict[torch.dtype, list[int]] = {}
+    for number, tensor in tensors.items():
+        groups.setdefault(tensor.dtype, []).append(number)
+    return [(numbers, [tensors[number] for number in numbers]) for numbers in groups.values()]
+
+
+def dense_shape(tensor: Tensor) -> Shape:
+    return Shape.of(torch.empty_like(tensor, device="meta"))
+
+
+def _fills_its_storage(tensor: Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and Shape.of(tensor) == dense_shape(tensor)
+
+
+def _can_stand_for(tensor: Tensor, buffer: Tensor) -> bool:
+    is_alike = tensor.stride() == buffer.stride() and tensor.dtype is buffer.dtype and not is_lazy(tensor)
+    return is_alike and not tensor.is_conj() and tensor.data_ptr() % redirects.ALIGNMENT == 0
+
+
+def _place(tensor: Tensor) -> tuple:
+    return StorageWeakRef(tensor.untyped_storage()), tensor.storage_offset(), Shape.of(tensor)
+
+
+class Made(Enum):
+    """How a replay comes by one of its results."""
+
+    ONCE = auto()  # a constant, or a saved tensor in the pool
+    AGAIN = auto()  # an earlier result
+    ARGUMENT = auto()
+    VIEW = auto()  # of an argument or a copy
+
+
+class Replayable:
+    """It reads some arguments from buffers in the pool, and the others where they were."""
+
+    def __init__(
+        self, run: Run, args: list[Any], pool: Any, count: int | None, uses: Uses | None, owns_results: bool = False
+    ) -> None:
+        """Takes over `args`, in which a `Shape` asks for a buffer.
+
+        The first `count` results go to the caller, and the rest are left in `saved`. If it `owns_results`, their
+        memory stays allocated, so that a borrower who never returns one keeps only that much of the pool.
+        """
+        self.graph, self.arity, self.owns_results = torch.cuda.CUDAGraph(keep_graph=bool(uses)), len(args), owns_results
+        with stream_capture.capturing(self.graph, pool), trace.recording() as self.kernels:
+            self._place_arguments(args)
+            with uses.watched(self.graph) if uses else nullcontext():
+                results = run(args)
+        if uses:
+            self.graph.instantiate()
+
+        # The storages that each replay copies or lends. As owners they are numbered after the arguments.
+        self.sources: list[Tensor] = []
+        count = len(results) if count is None else count
+        self.saved = results[count:]
+        self.results: list[tuple[Made, Any]] = []
+        first_seen: dict[int, int] = {}
+        for number, result in enumerate(results):
+            if not isinstance(result, Tensor):
+                self.results.append((Made.ONCE, result))
+            elif number >= count and StorageWeakRef(result.untyped_storage()) not in self.owners:
+                self.results.append((Made.ONCE, _alias(result) if result.is_cuda else result))
+            elif first_seen.setdefault(id(result), number) != number:
+                self.results.append((Made.AGAIN, first_seen[id(result)]))
+            else:
+                self.results.append(self._from_an_owner(result, is_saved=number >= count))
+        self.shapes = [Shape.of(source) for source in self.sources]
+        self._plan_results(count)
+
+    def plan_copies(self, uses: Uses | None) -> None:
+        """Call it once both halves are recorded. Buffers and sources that can be redirected are not copied."""
+        chosen = {n for n, buffer in self.inputs.items() if buffer.nbytes >= redirects.MIN_ARGUMENT_BYTES}
+        chosen |= {n for n, source in enumerate(self.sources, self.arity) if source.nbytes >= redirects.MIN_BYTES}
+        found = ((owner, uses and uses.redirect_of(storage)) for storage, (owner, *_) in self.owners.items())
+        self.redirects = {owner: redirect for owner, redirect in found if redirect and owner in chosen}
+        # Copies of the arguments that kernels cannot read where they are. Backward may read them too.
+        self.substitutes: dict[int, Tensor] = {}
+        self.buffers = _by_dtype({n: each for n, each in self.inputs.items() if n not in self.redirects})
+        self.copies = _by_dtype(
+            {n: each for n, each in enumerate(self.sources) if n + self.arity not in self.redirects}
+        )
+
+    def _plan_results(self, count: int) -> None:
+        """A replay lists the owners, the constants and then the `views`, and takes its results at `picks`."""
+        self.constants = [what for how, what in self.results if how is Made.ONCE]
+        numbers = itertools.count(self.arity + len(self.sources))
+        self.views: list[tuple[Any, ...]] = []
+        self.picks: list[int] = []
+        # All views of a storage that is saved share one version counter.
+        tracked = {what[0] for how, what in self.results[count:] if how is Made.VIEW}
+        wholes = {
+            (self.arity + n, *shape[:2], 0) for n, shape in enumerate(self.shapes) if self.arity + n not in tracked
+        }
+        for how, what in self.results:
+            if how is Made.ONCE:
+                self.picks.append(next(numbers))
+            elif how is not Made.VIEW:
+                self.picks.append(self.picks[what] if how is Made.AGAIN else what)
+            elif what in wholes:
+                wholes.remove(what)
+                self.picks.append(what[0])
+            else:
+                self.picks.append(self.arity + len(self.sources) + len(self.constants) + len(self.views))
+                self.views.append((tracked_view if what[0] in tracked else view, *what))
+
+    def _place_arguments(self, args: list[Any]) -> None:
+        self.pinned = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
+        self.addresses = [args[position].data_ptr() for position in self.pinned]
+        copied = [position for position, arg in enumerate(args) if isinstance(arg, Shape)]
+        for position in copied:
+            args[position] = _empty(*args[position])
+        self.inputs = {position: _alias(args[position]) for position in copied}
+        tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, Tensor)}
+        # Storage -> an argument that lies in it, and where.
+        self.owners = {
+            StorageWeakRef(arg.untyped_storage()): (position, arg.storage_offset(), arg.dtype)
+            for position, arg in tensors.items()
+        }
+        self.places = {_place(arg): position for position, arg in tensors.items()}
+
+    def _from_an_owner(self, result: Tensor, is_saved: bool) -> tuple[Made, Any]:
+        if is_saved and _place(result) in self.places:
+            return Made.ARGUMENT, self.places[_place(result)]
+        if (key := StorageWeakRef(result.untyped_storage())) not in self.owners:
+            self.owners[key] = self.arity + len(self.sources), 0, result.dtype
+            whole = _whole(result)
+            sizes, strides, _ = Shape.of(result if _fills_its_storage(result) else whole)
+            base = result if self.owns_results else whole
+            self.sources.append(view(base, sizes, strides, -base.storage_offset()))
+        owner, offset, dtype = self.owners[key]
+        if dtype != result.dtype or not result.is_cuda or result.is_conj() or result.is_neg():
+            raise Uncapturable
+        return Made.VIEW, (owner, tuple(result.shape), result.stride(), result.storage_offset() - offset)
+
+    def is_in_pool(self, value: Any) -> bool:
+        if not isinstance(value, Tensor):
+            return False
+        owner = self.owners.get(StorageWeakRef(value.untyped_storage()))
+        return owner is None or owner[0] not in self.pinned
+
+    def is_redirected(self, tensor: Tensor) -> bool:
+        """Whether the graphs never touch its place in the pool."""
+        return self.owners.get(StorageWeakRef(tensor.untyped_storage()), [None])[0] in self.redirects
+
+    def moved(self, args: Sequence[Any]) -> list[int]:
+        """The arguments that are not where the graph reads them."""
+        addresses = list(map(Tensor.data_ptr, map(args.__getitem__, self.pinned)))
+        if addresses == self.addresses:
+            return []
+        return [position for position, a, b in zip(self.pinned, addresses, self.addresses) if a != b]
+
+    @cached_property
+    def lease(self) -> Lease:
+        """Of its results. One that is not owned keeps the whole pool alive."""
+        for source in () if self.owns_results else self.sources:
+            source.untyped_storage().graph = self.graph  # type: ignore[attr-defined]
+        return Lease(self.sources)
+
+    def _new_owners(self, lends: bool) -> list[Tensor]:
+        if lends:
+            return [view(source, sizes, strides, 0) for source, (sizes, strides, _) in zip(self.sources, self.shapes)]
+        return list(itertools.starmap(_empty, self.shapes))
+
+    def _redirect(self, owners: Sequence[Any]) -> None:
+        for number, redirect in self.redirects.items():
+            tensor, buffer = owners[number], self.inputs.get(number)
+            if buffer is not None and not _can_stand_for(tensor, buffer):
+                tensor = self.substitutes[number] = torch.empty_like(buffer).copy_(tensor)
+            redirect.point_at(tensor.data_ptr())
+
+    def replay(self, args: list[Any], lends: bool = False) -> list[Any]:
+        for positions, buffers in self.buffers:
+            torch._foreach_copy_(buffers, [args[position] for position in positions])
+        owners = self._new_owners(lends) if self.redirects else None
+        if owners is not None:
+            self._redirect(args + owners)
+        self.graph.replay()
+        for name in self.kernels if trace.recorders else ():
+            trace.note(name)
+        owners = self._new_owners(lends) if owners is None else owners
+        for numbers, sources in () if lends else self.copies:
+            torch._foreach_copy_([owners[number] for number in numbers], sources)
+        values = args + owners + self.constants
+        args.clear()
+        for make, owner, sizes, strides, offset in self.views:
+            values.append(make(values[owner], sizes, strides, offset))
+        return list(map(values.__getitem__, self.picks))
