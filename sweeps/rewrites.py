@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import sys
 from itertools import count
 
@@ -214,7 +215,7 @@ def _drafted(draft: _Writer, kind: int) -> Program | None:
     except (RuntimeError, IndexError):
         return None
     outputs = tuple(dict.fromkeys(draft.outputs))
-    writes_an_input = any(not line.startswith("v") for line in draft.steps)
+    writes_an_input = any(not re.match(r"v\d+ = ", line) for line in draft.steps)
     training = Training(
         unused=tuple(name for name in outputs if len(outputs) > 1 and draft.happens(0.4)),
         autocast=draft.happens(0.8 if kind >= 3 else 0.25),

@@ -20,7 +20,7 @@ import fusecut
 from fusecut.codegen.backends.loops import kernel, launch
 from fusecut.codegen.iree import compiler
 from fusecut.frontend import torch_compat
-from fusecut.frontend.rewrites import idle_dropout
+from fusecut.frontend.rewrites import keep_strides
 from tests.support import assert_same_call, noise, observing
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -285,7 +285,7 @@ def test_a_fault_of_ours_does_not_pass_for_an_untraceable_program(monkeypatch):
         for node in gm.graph.find_nodes(op="call_method", target="sin"):
             node.args = (*node.args, "one too many")
 
-    monkeypatch.setattr(idle_dropout, "run", faulty)
+    monkeypatch.setattr(keep_strides, "run", faulty)
     with pytest.raises(torch._dynamo.exc.BackendCompilerFailed, match="sin"):
         fusecut.compile(new_function())(noise("cpu", 16))
 
@@ -294,6 +294,19 @@ def test_an_untraceable_program_warns_and_runs():
     x = noise("cpu", 8, grad=True).abs()
     with pytest.warns(UserWarning, match="AOTAutograd cannot trace it"):
         torch.testing.assert_close(fusecut.compile(lambda x: x.igamma(x) + 1)(x), x.igamma(x) + 1)
+
+
+def test_a_saved_tensor_that_is_written_through_an_idle_dropout_fails_only_in_backward():
+    def fn(x):
+        result = (y := x * 2).sin()
+        torch.nn.functional.dropout(y, training=False).add_(1)
+        return result
+
+    with pytest.warns(UserWarning, match="AOTAutograd cannot trace it"):
+        result = fusecut.compile(fn)(x := noise("cpu", 8, grad=True))
+    torch.testing.assert_close(result, fn(x))
+    with pytest.raises(RuntimeError, match="inplace"):
+        result.sum().backward()
 
 
 def test_a_newer_torch_warns_once(monkeypatch):

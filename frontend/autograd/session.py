@@ -42,6 +42,7 @@ from fusecut.frontend.layers.calls import LAYERS, Layers, Misfit
 from fusecut.frontend.rewrites import hazards
 from fusecut.frontend.rewrites.dynamo_graph import state_of
 from fusecut.frontend.rewrites.overlap import OVERLAP
+from fusecut.frontend.rewrites.pipeline import with_eagers_aliases
 from fusecut.frontend.rewrites.tracing_limits import results_used_inside
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.options import Options
@@ -139,7 +140,7 @@ class Session:
         except Exception as error:
             if self.is_traced or isinstance(error, TorchDynamoException):
                 raise
-            if (reason := tracing.why_untraceable(original, self.example_inputs)) is None:
+            if (reason := tracing.why_untraceable(with_eagers_aliases(original), self.example_inputs)) is None:
                 raise  # the fault is ours
             # Eager either runs such a graph or raises the error that the caller expects.
             warnings.warn(f"fusecut runs a graph uncompiled, because {reason}", stacklevel=1)

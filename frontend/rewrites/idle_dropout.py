@@ -24,7 +24,7 @@ _SWITCHES = {
 }
 
 
-def run(gm: fx.GraphModule, context: Context) -> None:
+def run(gm: fx.GraphModule, context: Context | None = None) -> None:
     for graph in (module.graph for module in with_bodies(gm)):
         for node in [node for node in graph.nodes if node.op == "call_function" and node.target in _SWITCHES]:
             _remove_if_idle(node)

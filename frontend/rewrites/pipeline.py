@@ -56,6 +56,14 @@ def rewritten(original: fx.GraphModule, context: Context, dump: Dump) -> fx.Grap
     return gm
 
 
+def with_eagers_aliases(original: fx.GraphModule) -> fx.GraphModule:
+    """A copy in which a write reaches what it reaches in eager, and which is otherwise as Dynamo made it."""
+    idle_dropout.run(gm := copy_of(original))
+    for module in with_bodies(gm):
+        module.recompile()
+    return gm
+
+
 def _dump(dump: Dump, after: str, gm: fx.GraphModule) -> None:
     if dump.folder:
         dump.rewrite(after, gm.print_readable(print_output=False, include_stride=True, include_device=True))
