@@ -204,7 +204,7 @@ def test_dump_can_be_read_back(device, tmp_path, monkeypatch):
     check(gated, lambda: [noise(device, 8, 16, grad=True), noise(device, 16, dtype=torch.float64)], dynamic=True)
     assert len(list(tmp_path.glob("*/*ward.py"))) == 2
     dumps = sorted(tmp_path.glob("*graph*/*.mlir"))
-    assert dumps[-1].name.endswith("reinplace.mlir") and "test_api.py" in dumps[-1].read_text()
+    assert dumps[-1].name.endswith("mark-gradients.mlir") and "test_api.py" in dumps[-1].read_text()
     with compiling():
         for dump in dumps:
             parsed = ir.Module.parse(dump.read_text())
