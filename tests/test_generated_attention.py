@@ -269,10 +269,10 @@ def test_the_gradient_of_a_bias_is_zero_in_empty_tiles(cores, length):
 
     args = [*matrices(cores, length), noise(cores, length, length, grad=True, dtype=HALF)]
     with observing() as observed:
-        losses = [each(*args).float().square().sum() for each in (fusecut.compile(fn), fn)]
+        results = fusecut.compile(fn)(*args), fn(*(each.double() for each in args))
         torch.full_like(args[3], torch.nan)  # the allocator may hand this memory out again
-        ours, theirs = (torch.autograd.grad(loss, args) for loss in losses)
-    torch.testing.assert_close(ours, theirs, atol=6e-2, rtol=2e-2)
+        ours, exact = (torch.autograd.grad(result.float().square().sum(), args) for result in results)
+    assert all((found - wanted).float().norm() < 2e-2 * wanted.float().norm() for found, wanted in zip(ours, exact))
     assert stores_no_scores(observed) and not ours[-1][~window(args[0])].any()
 
 
