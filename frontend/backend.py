@@ -53,6 +53,7 @@ def backend(
 @compiler.stopping_on_ctrl_c()
 def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
     torch_compat.warn_if_untested()
+    guards.guard_tensors_in_dicts()
     guards.guard_module_hooks()
     _check_size(gm)
     tracing_limits.warn_of_writes_in_checkpoints(gm)

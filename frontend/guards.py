@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars
-from torch._dynamo.source import GlobalStateSource
-from torch._guards import Source, TracingContext
+from torch._dynamo.source import GlobalStateSource, TypeSource
+from torch._guards import Guard, Source, TracingContext
 
 from fusecut.frontend.torch_compat import release
 
@@ -17,16 +17,29 @@ def guard_dual_level() -> None:
         context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(GuardBuilder.DUAL_LEVEL))
 
 
+def guard_tensors_in_dicts() -> None:
+    """Makes Dynamo check each tensor of this graph in every call.
+
+    Torch 2.11 skips one that lies in an unchanged dict, as parameters do, and so misses `requires_grad_` and an
+    assignment to `.data`. It does not skip one of which it has to look at a part, so it is asked to look at the type.
+    """
+    if release() < (2, 13) and (context := TracingContext.try_get()):
+        guards = context.guards_context.dynamo_guards
+        for guard in [each for each in guards if each.inner_create_fn() is GuardBuilder.TENSOR_MATCH]:
+            guards.add(TypeSource(guard.originating_source).make_guard(_visit))
+
+
+def _visit(builder: GuardBuilder, guard: Guard) -> None:
+    builder.get_guard_manager(guard)
+
+
 def guard_module_hooks() -> None:
     """Makes Dynamo compile this graph again once a module in it gains a hook. By default it would ignore the hook."""
     if context := TracingContext.try_get():
         guards = context.guards_context.dynamo_guards
         is_of_hooks = GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
         tables = [guard.originating_source for guard in guards if guard.create_fn is is_of_hooks]
-        if release() < (2, 13):  # where these take next to no time in a call
-            for table in tables:
-                guards.add(table.make_guard(GuardBuilder.SEQUENCE_LENGTH))
-        elif tables:
+        if tables:
             guards.add(GlobalStateSource().make_guard(lambda builder, _: _guard_all_empty(builder, tables)))
 
 

@@ -1,8 +1,8 @@
-"""Lets a matmul add a weight's gradient to the `.grad` that it has already, where nothing could tell."""
+"""Lets a matmul or a replay add a weight's gradient to the `.grad` that it has already, where nothing could tell."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -10,13 +10,17 @@ import torch
 from torch import Tensor
 from torch._C._dynamo import guards
 
+from fusecut.runtime.host_support import is_lazy
+
 
 class Accumulation:
     """For one run of a backward with `count` results."""
 
     def __init__(self, count: int) -> None:
-        # The inputs that are leaves, by their positions.
-        self.leaves: dict[int, Tensor | None] = {}
+        # The nodes that the gradients go to, by their positions.
+        self.following: dict[int, Any] = {}
+        # The addresses of the `.grad`s that `takes` has promised.
+        self.taken: set[int] = set()
         node: Any = torch._C._current_autograd_node()
         # The check fails if the caller names the inputs, as in `autograd.grad`. `create_graph` keeps the graph.
         if not hasattr(node, "needs_input_grad") or not torch.autograd._is_checkpoint_valid():
@@ -24,16 +28,28 @@ class Accumulation:
         if torch.is_grad_enabled() or torch._C._autograd._get_current_graph_task_keep_graph():
             return
         positions = [position for position, is_needed in enumerate(node.needs_input_grad) if is_needed]
-        leaves = [getattr(following, "variable", None) for following, _ in node.next_functions if following]
+        following = [each for each, _ in node.next_functions if each]
         # The counts differ where AOTAutograd has taken a tensor subclass apart.
-        if len(node.needs_input_grad) == count and len(positions) == len(leaves):
-            self.leaves = dict(zip(positions, leaves))
+        if len(node.needs_input_grad) == count and len(positions) == len(following):
+            self.following = dict(zip(positions, following))
+
+    def takes(self, dtypes: Mapping[int, torch.dtype]) -> bool:
+        """Whether `add_all` may get the gradients at these positions."""
+        for position, dtype in dtypes.items():
+            if (total := _total(self.following.get(position), dtype)) is None or total.data_ptr() in self.taken:
+                return False
+            self.taken.add(total.data_ptr())
+        return True
+
+    def add_all(self, gradients: Mapping[int, Tensor]) -> None:
+        if gradients:
+            torch._foreach_add_([self.following[at].variable.grad for at in gradients], list(gradients.values()))
 
     def add(self, positions: Sequence[int], left: Tensor, right: Tensor, dtype: torch.dtype | None = None) -> bool:
         """Adds the product to the gradients at `positions`, which are its rows. Returns False if it may not."""
-        totals = [_total(self.leaves.get(position), dtype or left.dtype) for position in positions]
-        found = [total for total in totals if total is not None]
-        if len(found) < len(totals) or not _lie_in_a_row(found) or not _is_on_the_default_stream(left):
+        totals = [_total(self.following.get(position), dtype or left.dtype) for position in positions]
+        found = [total for total in totals if total is not None and total.is_contiguous()]
+        if len(found) < len(totals) or not _lie_in_a_row(found):
             return False
         rows, columns = left.shape[0], right.shape[1]
         if found[0].device != left.device or sum(total.numel() for total in found) != rows * columns:
@@ -51,18 +67,29 @@ class Accumulation:
 
         DDP reads `.grad` on a stream that autograd makes wait only for a gradient that is not None.
         """
-        leaf = self.leaves[position]
+        leaf = self.following[position].variable
         is_distributed = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return leaf.new_zeros(()).expand(leaf.shape) if leaf is not None and is_distributed else None
+        return leaf.new_zeros(()).expand(leaf.shape) if is_distributed else None
 
 
-def _total(leaf: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if leaf is None or type(total := leaf.grad) is not Tensor or type(leaf) not in (Tensor, torch.nn.Parameter):
+def _total(node: Any, dtype: torch.dtype) -> Tensor | None:
+    """The `.grad` that `node` would add to, if nothing else would see the gradient."""
+    leaf: Any = getattr(node, "variable", None)
+    if type(leaf) not in (Tensor, torch.nn.Parameter) or type(total := leaf.grad) is not Tensor:
         return None
     if leaf._backward_hooks or leaf._post_accumulate_grad_hooks or total.requires_grad or total.dtype is not dtype:
         return None
-    is_plain = total.layout is torch.strided and not (total.is_neg() or total.is_conj() or total._is_zerotensor())
-    return total if is_plain and total.is_contiguous() else None
+    is_plain = total.layout is torch.strided and not (is_lazy(total) or total.is_conj())
+    return total if is_plain and _is_on_the_default_stream(total) and not _has_hooks(node) else None
+
+
+def _has_hooks(node: Any) -> bool:
+    """A node shows its hooks only through the handle of one more. DDP's, which are C++, read nothing but `.grad`."""
+    for register in (node.register_prehook, node.register_hook):
+        with register(_has_hooks) as handle:
+            if len(handle.hooks_dict_ref()) > 1:
+                return True
+    return False
 
 
 def _lie_in_a_row(totals: Sequence[Tensor]) -> bool:

@@ -1,7 +1,8 @@
-"""Lets memory-efficient attention's backward run plainly after a forward that was replayed.
+"""Makes the seeds of memory-efficient attention look the same whether or not forward was captured.
 
-With dropout, that op returns its seed and offset on the host, or on the GPU during a capture. Its backward reads them
-where it would have put them itself, without a look at their device.
+That op returns its seed and offset on the host, or on the GPU during a capture. A checkpoint raises if a recomputed
+tensor is on another device, and the op's backward reads them where it would have put them itself. So a capture returns
+stand-ins on the host, whose storages hold on to the real ones.
 """
 
 from __future__ import annotations
@@ -10,19 +11,28 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 aten = torch.ops.aten
 _FORWARD = aten._scaled_dot_product_efficient_attention.default
 _BACKWARDS = (aten._scaled_dot_product_efficient_attention_backward.default, aten._efficient_attention_backward.default)
-# Whether a plain forward has put the seeds on the host. Every replay comes after one.
+# Whether a plain forward has put the seeds on the host. Every capture comes after one.
 _belong_on_the_host = False
+
+
+def _stand_in(real: Tensor) -> Tensor:
+    made = torch.zeros_like(real, device="cpu")
+    made.untyped_storage().captured_seed = real
+    return made
 
 
 def _forward(*args: Any, **kwargs: Any) -> Any:
     global _belong_on_the_host
-    results = _FORWARD._op(*args, **kwargs)
-    _belong_on_the_host |= results[-1].is_cpu
-    return results
+    output, log_sum_exp, seed, offset = _FORWARD._op(*args, **kwargs)
+    _belong_on_the_host |= seed.is_cpu
+    if _belong_on_the_host and seed.is_cuda:
+        seed, offset = _stand_in(seed), _stand_in(offset)
+    return output, log_sum_exp, seed, offset
 
 
 def _backward(op: Any) -> Callable[..., Any]:
@@ -31,13 +41,9 @@ def _backward(op: Any) -> Callable[..., Any]:
 
     def backward(*given: Any, **kwargs: Any) -> Any:
         args = list(given)
-        if (
-            args[dropout]
-            and args[seed].is_cuda
-            and _belong_on_the_host
-            and not torch.cuda.is_current_stream_capturing()
-        ):
-            args[seed], args[offset] = args[seed].cpu(), args[offset].cpu()
+        for position in (seed, offset) if args[dropout] else ():
+            if (real := getattr(args[position].untyped_storage(), "captured_seed", None)) is not None:
+                args[position] = real if torch.cuda.is_current_stream_capturing() else real.cpu()
         return op._op(*args, **kwargs)
 
     return backward

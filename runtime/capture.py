@@ -2,25 +2,28 @@
 
 Forward's results are copied out of the pool, so no replay overwrites them. Saved tensors stay in the pool, and
 nothing that would overwrite them is replayed until autograd has let go of them. Where a saved tensor is an argument or
-a result, autograd gets the caller's own tensor in its place, and so notices a write to it as it would without a graph.
-Gradients are lent as saved tensors are if the caller drops them before each forward, or if autograd only adds them to
-a `.grad`. Others are copied.
+a result, autograd gets the caller's own tensor in its place, and backward reads that as it is by then.
+Gradients are handed over in place if the caller drops them before each forward, and added to a `.grad` where nothing
+could tell. Others are copied.
 """
 
 from __future__ import annotations
 
-import math
+import weakref
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusecut.runtime import library_flags, redirects, stream_capture, trace
-from fusecut.runtime.pool import ADDED, GIVEN, Lease, Pool
+from fusecut.runtime import allocator, library_flags, redirects, stream_capture, trace
+from fusecut.runtime.accumulation import Accumulation
+from fusecut.runtime.gradient_blocks import GradientBlocks
+from fusecut.runtime.pool import Lease, Pool
 from fusecut.runtime.redirects import Uses
-from fusecut.runtime.replayable import Made, Replayable, Run, Shape, Uncapturable, view
+from fusecut.runtime.replayable import Made, Replayable, Run, Shape, Uncapturable, alias, view
 
 
 class Functions(NamedTuple):
@@ -30,12 +33,15 @@ class Functions(NamedTuple):
     outputs: int | None
     # Backward's arguments before its tangents, as positions among forward's other results.
     saved: Sequence[int]
-    # The arguments that forward writes, and those whose sizes or values may differ between calls.
+    # The arguments that either function writes, and those whose sizes or values may differ between calls.
     written: Collection[int]
     varying: Sequence[int]
     device: int
-    # Given forward's arguments, the bytes that a budget leaves for copies of them.
-    room: Callable[[Sequence[Any]], float] = lambda args: math.inf
+    # For each gradient that autograd gets: its position among backward's results, or None if other code makes it.
+    gradients: Sequence[int | None] = ()
+    # Given forward's arguments, the bytes that the graphs are predicted to need, if that is known.
+    footprint: Callable[[Sequence[Any]], int | None] = lambda args: None
+    budget: int | None = None
 
 
 class Capture:
@@ -51,21 +57,25 @@ class Capture:
     ) -> None:
         """Records the graphs, and runs nothing. If it `holds` its saved tensors, the next captures spare them.
 
-        If it `gives` its gradients, each is lent even where it will become a `.grad`.
+        If it `gives` its gradients, they stay where the graph writes them, and nothing else may use the pool.
         """
         self.pool, self.stream = pool, torch._C._cuda_getCurrentRawStream(functions.device)
         self.number, self.spared = next(pool.numbers), pool.hold_only_what_is_lent()
         self.backward: Replayable | None = None
-        self.flags = library_flags.current()
+        self.blocks: GradientBlocks | None = None
+        self.flags, self.gradients = library_flags.current(), functions.gradients
         # The saved tensors that the caller's own stand in for: their places in `backward.addresses` and in the results.
         self.stand_ins: list[tuple[int, int]] = []
         # Whether the pool holds what the last forward saved.
         self.has_saved = False
+        # Weak references whose callbacks matter only while it lives.
+        self.watches: list[Any] = []
+        replay_stream = torch.cuda.current_stream(functions.device)
         with torch.inference_mode(False), torch.no_grad():
             static = [Shape.of(arg) if position in copied else arg for position, arg in enumerate(args)]
             shapes = (each for each in (*static, *tangents) if isinstance(each, Shape))
             uses = Uses() if any(shape.nbytes >= redirects.MIN_BYTES for shape in shapes) else None
-            with stream_capture.on_side_stream(functions.device, with_workspaces=True):
+            with stream_capture.on_side_stream(functions.device, with_workspaces=True) as side_stream:
                 torch.cuda.empty_cache()  # what the uncaptured calls held would lie idle beside the pool
                 handle = next((half.graph.pool() for half in pool.halves), None) or torch.cuda.graph_pool_handle()
                 self.forward = Replayable(functions.forward, static, handle, functions.outputs, uses)
@@ -75,33 +85,46 @@ class Capture:
                 taken = [self.forward.saved[position] for position in functions.saved] + list(tangents)
                 held = list(filter(self.forward.is_in_pool, self.forward.saved)) if holds else None
                 self.forward.saved.clear()
-                if functions.backward:
-                    self._capture_backward(functions, functions.backward, taken, handle, uses, gives)
-        for half in filter(None, (self.forward, self.backward)):
-            half.plan_copies(uses)
+                stale = self._capture_backward(functions, taken, handle, uses, gives) if functions.backward else {}
+                if self.backward and gives:
+                    blocks = GradientBlocks(functions.device, handle, self.backward.owned)
+                    self.blocks = blocks if blocks.claim() else None
+            self.forward.plan_copies(uses, {})
+            if self.backward:
+                copies = {at: copy for at, (owner, copy) in stale.items() if owner not in self.forward.redirects}
+                self.backward.plan_copies(uses, copies)
         if held is not None:
-            pool.held[self.number] = [each for each in held if not self.forward.is_redirected(each)]
+            pool.held[self.number] = [x for x in held if self.forward.owner_of(x) not in self.forward.redirects]
+        if any(block.is_expandable for block in allocator.blocks_of(handle)):
+            # The allocator unmaps these once the capture's stream is idle, where a replay may still be running.
+            weakref.finalize(self, stream_capture.follow, side_stream, replay_stream).atexit = False
 
     def _capture_backward(
-        self, functions: Functions, backward: Run, args: list[Any], handle: Any, uses: Uses | None, gives: bool
-    ) -> None:
+        self, functions: Functions, args: list[Any], handle: Any, uses: Uses | None, gives: bool
+    ) -> dict[int, tuple[int | None, Tensor]]:
+        """Gives the arguments that are the pool's copies of the caller's tensors, with their owners in forward."""
+        assert functions.backward
         self.described = [position for position, arg in enumerate(args) if not isinstance(arg, Tensor)]
         self.description = tuple(arg.sizes if isinstance(arg, Shape) else arg for arg in describe(args, self.described))
-        self.backward = Replayable(backward, args, handle, None, uses, gives)
-        if any(how is Made.VIEW and what[0] in self.backward.pinned for how, what in self.backward.results):
-            raise Uncapturable  # a gradient is a saved tensor itself
-        unmoved = set(self.forward.pinned)
-        for place, position in enumerate(self.backward.pinned):
-            how, what = self.forward.results[number := (functions.outputs or 0) + functions.saved[position]]
-            if how is not Made.ONCE and not (how is Made.ARGUMENT and what in unmoved):
+        forward, stale = self.forward, {}
+        for place, position in enumerate(n for n, arg in enumerate(args) if isinstance(arg, Tensor)):
+            how, what = forward.results[number := (functions.outputs or 0) + functions.saved[position]]
+            if how is not Made.ONCE and not (how is Made.ARGUMENT and what in forward.pinned):
                 self.stand_ins.append((place, number))
+                if forward.is_in_pool(args[position]):
+                    stale[position] = forward.owner_of(args[position]), alias(args[position])
+        record = partial(Replayable, functions.backward, args, handle, None, uses, gives)
+        self.backward = backward = stream_capture.as_autograd_would(functions.device, record)
+        if any(how is Made.VIEW and what[0] in backward.pinned for how, what in backward.results):
+            raise Uncapturable  # a gradient is a saved tensor itself
+        return stale
 
     @cached_property
     def _lent_token(self) -> tuple[Lease, tuple[Any, ...]]:
         """One saved tensor stands for all. Autograd gets a new view of it each time, which is made from these."""
         assert self.token is not None
         token = self.forward.results[self.token][1]
-        return Lease([token]), (token, tuple(token.shape), token.stride(), 0)
+        return Lease(token), (token, tuple(token.shape), token.stride(), 0)
 
     def run_forward(self, args: list[Any]) -> list[Any]:
         results = self.forward.replay(args)
@@ -111,20 +134,34 @@ class Capture:
         if self.backward:
             for place, number in self.stand_ins:
                 self.backward.addresses[place] = results[number].data_ptr()
-        self.has_saved = True
+        self.has_saved = not self.forward.substitutes
         trace.replays += 1
         return results
 
     def run_backward(self, args: list[Any]) -> list[Any]:
         assert self.backward is not None
         self.has_saved = False
-        if self.backward.owns_results:
-            self.pool.leases[GIVEN] = self.backward.lease
-        elif not self.spared and self.number not in self.pool.held and _gradients_are_only_added():
-            self.pool.leases[ADDED] = self.backward.lease
-        else:
-            return self.backward.replay(args)
-        return self.backward.replay(args, lends=True)
+        if self.blocks:
+            return self.backward.replay(args, lends=self.blocks.hand_over())
+        accumulation, sources = Accumulation(len(self.gradients)), self.backward.sources
+        added = {source: parts for source, parts in self._addable.items() if accumulation.takes(parts)}
+        results = self.backward.replay(args, lends={source: sources[source] for source in added})
+        places = {position: self.gradients[position] or 0 for parts in added.values() for position in parts}
+        accumulation.add_all({position: results[place] for position, place in places.items()})
+        for position, place in places.items():
+            results[place] = accumulation.rest(position)
+        return results
+
+    @cached_property
+    def _addable(self) -> dict[int, dict[int, torch.dtype]]:
+        """The storages of backward's results that hold nothing but gradients, each given once, with their positions."""
+        assert self.backward is not None
+        counts, found = Counter(self.gradients), dict[int, dict[int, torch.dtype]]()
+        positions = {place: position for position, place in enumerate(self.gradients) if counts[place] == 1}
+        for source, places in self.backward.results_by_source().items():
+            if all(place in positions for place in places):
+                found[source] = {positions[place]: self.backward.sources[source].dtype for place in places}
+        return found
 
     def serves(self, args: Sequence[Any]) -> bool:
         """Whether the backward graph was recorded for these saved values, this set of tangents and today's flags."""
@@ -136,20 +173,6 @@ class Capture:
         if describe(args, self.described) != self.description or self.backward.moved(args):
             return False
         return library_flags.current() == self.flags
-
-
-def following_leaves() -> list[Tensor | None]:
-    """Where the gradients of the running backward go: to a leaf, or to another node."""
-    edges = getattr(torch._C._current_autograd_node(), "next_functions", ())
-    return [getattr(following, "variable", None) for following, _ in edges if following]
-
-
-def _gradients_are_only_added() -> bool:
-    """Whether autograd will add each gradient of the running backward to a `.grad`, and show it to no hook."""
-    if not torch.autograd._is_checkpoint_valid():  # which it is not if the caller names the inputs
-        return False
-    leaves = following_leaves() or [None]
-    return all(leaf is not None and leaf.grad is not None and not leaf._backward_hooks for leaf in leaves)
 
 
 def describe(args: Sequence[Any], positions: Sequence[int]) -> tuple:

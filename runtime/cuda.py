@@ -18,6 +18,8 @@ _EXTRA_WORDS = 6
 _EXTRA = f"{_EXTRA_WORDS}Q"
 _NODE_FIELDS = ("func", *(f"{part}Dim{axis}" for part in ("grid", "block") for axis in "XYZ"), "sharedMemBytes")
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
+# The first driver with `cuCtxRecordEvent`, and how many streams of each priority PyTorch hands out in turn.
+_WITH_CONTEXT_EVENTS, _POOLED = 12050, 32
 
 
 def ptx_and_shared_bytes(executable: bytes) -> tuple[bytes, int]:
@@ -63,6 +65,19 @@ def new_stream(device: int) -> int:
     """A stream that does not wait for the default one, and is never destroyed."""
     driver = _driver()
     return int(_in_context(device, lambda: driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
+
+
+def watch_all_streams(device: int) -> Callable[[], bool]:
+    """Gives a function that tells, without waiting, whether all that is queued on the device now is done."""
+    driver = _driver()
+    if _checked(*driver.cuDriverGetVersion()) < _WITH_CONTEXT_EVENTS:
+        lowest, highest = torch.cuda.Stream.priority_range()
+        pooled = [torch.cuda.Stream(device, level) for level in range(highest, lowest + 1) for _ in range(_POOLED)]
+        streams = [torch.cuda.default_stream(device), torch.cuda.current_stream(device), *pooled]
+        return lambda: all(stream.query() for stream in streams)
+    event = torch.cuda.current_stream(device).record_event()
+    _in_context(device, lambda: driver.cuCtxRecordEvent(_context(device), event.cuda_event))
+    return event.query
 
 
 @cache

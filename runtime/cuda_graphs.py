@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import time
 import warnings
+import weakref
 from collections import Counter
 from collections.abc import Collection, Sequence, Set
 from functools import cache
@@ -12,11 +13,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.multiprocessing.reductions import StorageWeakRef
 
-from fusecut.runtime import library_flags, stream_capture
-from fusecut.runtime.capture import Capture, Functions, describe, following_leaves
-from fusecut.runtime.pool import GIVEN, Pool
+from fusecut.runtime import allocator, library_flags, stream_capture
+from fusecut.runtime.capture import Capture, Functions, describe
+from fusecut.runtime.gradient_blocks import GradientWatch
+from fusecut.runtime.pool import Pool
 from fusecut.runtime.replayable import Run, Shape, Uncapturable, dense_shape
 
 # The first call compiles. The next ones are timed.
@@ -38,13 +39,23 @@ MAX_CALLS = 128
 # A recording whose calls have replayed this often has paid, and is not counted. Each `generate` may bring a new cache.
 REPLAYS_THAT_PAY = 32
 MISSES_BEFORE_RECAPTURE = 3
-# Another thread that is in the way of a capture is looked for again after this many calls.
+# Another thread that is in the way of a capture, or a lack of memory, is looked for again after this many calls.
 CALLS_BEFORE_RETRY = 32
+# How long a capture waits for the device to finish what is queued: a few steps of a job that a graph pays for.
+PATIENCE_SECONDS = 0.15
+# The allocator reserves up to this many times what is allocated, and cuBLAS's workspaces for a capture come on top.
+FRAGMENTATION, WORKSPACE_BYTES = 1.5, 128 << 20
 
 # Graphs may share a pool, so one replay and its copies are queued at a time.
 _lock = threading.Lock()
 # Another thread's wait for the device, or its draw, would fail during a capture. So none starts once two have called.
 _threads: set[int] = set()
+_capturers: weakref.WeakSet[Replayer] = weakref.WeakSet()
+
+
+def _release_all(device: int) -> None:
+    for replayer in [each for each in _capturers if each.device == device]:
+        replayer.release()
 
 
 def _bytes(values: Sequence[Any]) -> int:
@@ -116,6 +127,8 @@ class _Sized:
         self.stream = self.volume = self.replays = 0
         # The most that a backward has returned. It returns less where its matmuls add to a `.grad`.
         self.gradient_bytes = 0
+        # What the process needed without graphs when the recording began, and how often it found the device busy.
+        self.usual_peak = self.times_busy = 0
 
     @property
     def may_gain_from_recording(self) -> bool:
@@ -124,6 +137,12 @@ class _Sized:
 
     def forget_captures(self) -> None:
         self.captures, self.misses, self.is_stale, self.replays = {}, Counter(), False, 0
+
+    def give_up_captures(self) -> None:
+        """It costs a recording, unless they have paid."""
+        if self.replays < REPLAYS_THAT_PAY * sum(map(len, self.captures.values())):
+            self.recordings_left = max(self.recordings_left - 1, 0)
+        self.forget_captures()
 
     def copied(self, args: Sequence[Any], written: Collection[int]) -> set[int]:
         """The arguments that a replay copies into its pool."""
@@ -135,25 +154,6 @@ class _Sized:
             largest = max((args[position].nbytes for position in moving), default=0)
             moving = {position for position in movable if args[position].nbytes <= largest}
         return {position for position in moving if Shape.of(args[position]) == dense_shape(args[position])}
-
-
-class _GradientWatch:
-    """Learns from the calls before a capture whether the caller drops all gradients before each forward."""
-
-    def __init__(self) -> None:
-        self.are_dropped = True
-        self.latest: list[StorageWeakRef] = []
-
-    def after_backward(self, gradients: Sequence[Any]) -> None:
-        # A hook may drop a gradient that it is still reading on another stream.
-        leaves = (leaf for leaf in following_leaves() if leaf is not None)
-        self.are_dropped = not any(leaf._backward_hooks or leaf._post_accumulate_grad_hooks for leaf in leaves)
-        stored = (each for each in gradients if isinstance(each, Tensor) and torch._C._has_storage(each))
-        self.latest += [StorageWeakRef(each.untyped_storage()) for each in stored]
-
-    def before_forward(self) -> None:
-        self.are_dropped &= all(storage.expired() for storage in self.latest)
-        self.latest = []
 
 
 class Replayer:
@@ -172,17 +172,34 @@ class Replayer:
         # The replayed forwards that may still get a backward, oldest first.
         self.replayed: list[Capture] = []
         self.timing: _Timing | None = None
-        self.gradients = _GradientWatch()
+        self.gradients = GradientWatch()
         # Until then it may record inside a backward, as the derivatives of `double_backward` have to.
         self.was_called_outside_backward = False
+        # Whether a capture leaves its gradients in the pool, and whether all should go once nothing is lent.
+        self.gives = self.must_release = False
+        self.largest_volume = -1
 
     def _may_replay(self) -> bool:
-        return torch._C._cuda_getDevice() == self.device and not torch._C._cuda_isCurrentStreamCapturing()
+        return not torch._C._cuda_isCurrentStreamCapturing()
 
     def _stream(self) -> int:
         return torch._C._cuda_getCurrentRawStream(self.device)
 
     def forward(self, args: list[Any]) -> list[Any]:
+        previous = torch.cuda._exchange_device(self.device)
+        try:
+            return self._forward(args)
+        finally:
+            torch.cuda._maybe_exchange_device(previous)
+
+    def backward(self, args: list[Any]) -> list[Any]:
+        previous = torch.cuda._exchange_device(self.device)
+        try:
+            return self._backward(args)
+        finally:
+            torch.cuda._maybe_exchange_device(previous)
+
+    def _forward(self, args: list[Any]) -> list[Any]:
         functions, self.timing = self.functions, None
         sizes = describe(args, functions.varying), library_flags.current()
         if self.replayed and self.replayed[-1].token is None:
@@ -194,8 +211,8 @@ class Replayer:
                 _threads.add(threading.get_ident())
         if self.gradients.latest:
             self.gradients.before_forward()
-        if GIVEN in self.pool.leases:
-            self._start_over_if_gradients_are_kept()
+        if self.must_release:
+            self.release()
         if not sized or not (sized.captures or sized.recordings_left) or not self._may_replay():
             return functions.forward(args)
         if functions.backward and _hooks_move_saved_tensors():
@@ -214,6 +231,7 @@ class Replayer:
         if sized := self.by_sizes.get(sizes):
             self.unserved.clear()
             return sized
+        self._make_room_for(args)
         if len(self.by_sizes) == MAX_SIZES:
             self.unserved = Counter({sizes: self.unserved[sizes] + 1})
             with _lock:
@@ -222,7 +240,38 @@ class Replayer:
                 del self.by_sizes[next(iter(self.by_sizes))]
         return self.by_sizes.setdefault(sizes, _Sized(args))
 
-    def backward(self, args: list[Any]) -> list[Any]:
+    def _volume(self, args: Sequence[Any]) -> int:
+        return sum(args[n].numel() for n in self.functions.varying if isinstance(args[n], Tensor))
+
+    def _make_room_for(self, args: Sequence[Any]) -> None:
+        """A call that is larger than any before may need the memory that pools hold."""
+        if (volume := self._volume(args)) > self.largest_volume:
+            self.largest_volume = volume
+            if _capturers and self._may_replay() and not self._fits_beside_pools(self.functions.footprint(args) or 0):
+                _release_all(self.device)
+
+    def _fits_beside_pools(self, nbytes: int) -> bool:
+        return allocator.has_room(self.device, allocator.usual_peak(self.device) + FRAGMENTATION * nbytes)
+
+    def release(self) -> None:
+        """Gives up all captures, now or as soon as that is safe. The allocator frees a pool when it needs to."""
+        self.must_release = True
+        if self._may_replay() and _lock.acquire(blocking=False):
+            try:
+                if not self.pool.borrowers():
+                    for sized in self.by_sizes.values():
+                        sized.give_up_captures()
+                    self._leave_the_pool()
+            finally:
+                _lock.release()
+
+    def _leave_the_pool(self) -> None:
+        for sized in self.by_sizes.values():
+            sized.forget_captures()
+        self.pool, self.replayed, self.gives, self.must_release = Pool(), [], False, False
+        _capturers.discard(self)
+
+    def _backward(self, args: list[Any]) -> list[Any]:
         run = self.functions.backward
         assert run is not None
         # The graph reuses the saved tensors' memory as it goes, so they cannot be retained.
@@ -247,14 +296,6 @@ class Replayer:
                 self.gradients.after_backward(results)
         return results
 
-    def _start_over_if_gradients_are_kept(self) -> None:
-        """The pool is left to them, and the next capture copies its gradients."""
-        with _lock:
-            if self.pool.borrowers() == {GIVEN}:
-                self.gradients.are_dropped, self.pool, self.replayed = False, Pool(), []
-                for sized in self.by_sizes.values():
-                    sized.forget_captures()
-
     def _gives_gradients(self, sized: _Sized) -> bool:
         """Each capture that does keeps their memory to itself, so only one does."""
         is_the_only_one = len(self.by_sizes) == 1 and sized.depth == 1 and not sized.captures
@@ -262,10 +303,10 @@ class Replayer:
 
     def _capture_for(self, sized: _Sized, args: Sequence[Any], lent: Set[int]) -> Capture | None:
         if sized.is_stale and not lent:
-            if sized.replays < REPLAYS_THAT_PAY * sum(map(len, sized.captures.values())):
-                sized.recordings_left = max(sized.recordings_left - 1, 0)
-            sized.forget_captures()
+            sized.give_up_captures()
             self.pool.held.clear()
+            if self.gives:
+                self._leave_the_pool()
         layer = tuple([id(args[position]) for position in sized.parameters])
         captures = sized.captures.get(layer, [])
         if not sized.captures:
@@ -274,11 +315,23 @@ class Replayer:
         elif sized.stream != self._stream():
             return None
         elif capture := next((each for each in captures if each.number not in lent), None):
-            return capture if self._fits(sized, capture, args, lent) else None
+            if not self._fits(sized, capture, args, lent):
+                return None
+            if not capture.blocks or capture.blocks.claim():
+                return capture
+            del capture
         elif not self._has_room(sized, captures, lent):
             return None
+        del captures
+        if self.gives:  # a gradient is still in use, or another capture needs the pool: from now on they are copied
+            self.gradients.are_dropped = False
+            if lent:
+                self.must_release = True
+                return None
+            self._leave_the_pool()
+            return self._capture_for(sized, args, lent)
         if capture := self._record(sized, args):
-            sized.captures[layer] = [*captures, capture]
+            sized.captures.setdefault(layer, []).append(capture)
         return capture
 
     def _fits(self, sized: _Sized, capture: Capture, args: Sequence[Any], lent: Set[int]) -> bool:
@@ -319,28 +372,42 @@ class Replayer:
         return has_backward and is_first and all(timing.is_over() for timing in sized.timings)
 
     def _is_alone(self, sized: _Sized) -> bool:
-        """Whether no other thread would suffer from a capture."""
+        """Whether no other thread would suffer from a capture, and it would not wait for any stream."""
         if len(_threads) > 1:
             sized.recordings_left = 0
         elif sized.calls_to_wait:
             sized.calls_to_wait -= 1
         elif not (self.was_called_outside_backward and stream_capture.is_in_backward()):  # a checkpoint's second run
-            if not (thread := stream_capture.thread_in_the_way()):
+            if thread := stream_capture.thread_in_the_way():
+                _warn_of_thread(thread)
+                sized.calls_to_wait = CALLS_BEFORE_RETRY
+                return False
+            # A device that stays busy is waited for ever more rarely.
+            is_patient = sized.times_busy & (sized.times_busy - 1) == 0
+            if stream_capture.becomes_idle(self.device, PATIENCE_SECONDS if is_patient else 0):
                 return True
-            _warn_of_thread(thread)
-            sized.calls_to_wait = CALLS_BEFORE_RETRY
+            sized.times_busy += 1
         return False
 
     def _start_recording(self, sized: _Sized, args: Sequence[Any]) -> bool:
         functions = self.functions
         copied_bytes = sum(args[position].nbytes for position in sized.copied(args, functions.written))
         pays = _favour_a_graph(sized.timings, copied_bytes, 0 if self._gives_gradients(sized) else sized.gradient_bytes)
-        if not pays or copied_bytes > functions.room(args):
+        if not pays:
             sized.recordings_left = 0
         if not sized.recordings_left or not self._is_alone(sized):
             return False
+        needed = functions.footprint(args)
+        if functions.budget is not None and (needed is None or needed + copied_bytes > functions.budget):
+            sized.recordings_left = 0
+            return False
+        # The optimizer and any call that is not replayed cannot use the pool, so it comes on top of the usual peak.
+        if not self._fits_beside_pools(sized.depth * ((needed or 0) + copied_bytes) + WORKSPACE_BYTES):
+            sized.calls_to_wait = CALLS_BEFORE_RETRY
+            return False
+        sized.usual_peak = allocator.usual_peak(self.device)
         # A smaller call fits into the blocks of a larger one, but a larger one would add its own to the pool.
-        sized.volume = sum(args[n].numel() for n in functions.varying if isinstance(args[n], Tensor))
+        sized.volume = self._volume(args)
         others = [other for other in self.by_sizes.values() if other.captures]
         if all(other.volume < sized.volume for other in others):
             for other in others:
@@ -356,14 +423,30 @@ class Replayer:
         copied = sized.copied(args, functions.written)
         try:
             holds, gives = sized.depth > 1, self._gives_gradients(sized)
-            return Capture(functions, args, copied, sized.tangents or (), pool, holds, gives)
-        except (Uncapturable, torch.OutOfMemoryError):
+            capture = Capture(functions, args, copied, sized.tangents or (), pool, holds, gives)
+            if allocator.has_room(self.device, sized.usual_peak):
+                self._keep(capture, [args[position] for position in sized.parameters[:1]])
+                return capture
+            self.must_release = True
+        except torch.OutOfMemoryError:
+            self.must_release = True
+        except Uncapturable:
             pass
         except RuntimeError as error:
             cause = str(error).partition("\n")[0]
             warnings.warn(f"fusecut runs a graph without CUDA graphs, as its capture failed: {cause}", stacklevel=1)
         sized.recordings_left = 0
         return None
+
+    def _keep(self, capture: Capture, parameters: Sequence[Tensor]) -> None:
+        """Until memory runs out, or the model is deleted."""
+        self.gives = capture.blocks is not None
+        _capturers.add(self)
+        allocator.on_running_out(_release_all)
+        release = weakref.WeakMethod(self.release)
+        capture.watches = [
+            weakref.ref(each.untyped_storage(), lambda _: (method := release()) and method()) for each in parameters
+        ]
 
 
 def _hooks_move_saved_tensors() -> bool:

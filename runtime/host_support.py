@@ -11,16 +11,17 @@ from torch import Tensor
 from torch._C._dynamo import guards
 from torch.utils._pytree import tree_leaves
 
-from fusecut.runtime import attention_seeds
+from fusecut.runtime import attention_plans, attention_seeds
 
 aten = torch.ops.aten
-# These bindings parse their arguments faster than an overload does.
+# These bindings parse their arguments faster than an overload does. Those of attention avoid faults of its libraries.
 _BINDINGS = {aten.mm.default: torch.mm, aten.bmm.default: torch.bmm, aten.addmm.default: torch.addmm}
 _BINDINGS[aten.addmm_.default] = Tensor.addmm_
+_BINDINGS |= {attention_plans.BACKWARD: attention_plans.backward, **attention_seeds.ENTRY_POINTS}
 
 
 def entry_point(op: Any) -> Callable[..., Any]:
-    return _BINDINGS.get(op) or attention_seeds.ENTRY_POINTS.get(op) or op._op
+    return _BINDINGS.get(op) or op._op
 
 
 def conform(tensor: Tensor, sizes: Sequence[int], strides: Sequence[int], dtype: torch.dtype, what: str) -> Tensor:

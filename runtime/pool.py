@@ -5,27 +5,22 @@ from __future__ import annotations
 import itertools
 import sys
 import weakref
-from collections.abc import Iterable, Set
+from collections.abc import Set
 from typing import Any
 
 import torch
 from torch import Tensor
 
-# In the place of a capture's number: the gradients that autograd only adds up, and those that may become a `.grad`.
-ADDED, GIVEN = -1, -2
-
 
 class Lease:
-    """Tells whether anyone else holds, or has moved, the storages of these tensors. Make it while nobody does."""
+    """Tells whether anyone else holds, or has moved, the storage of a tensor. Make it while nobody does."""
 
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        self.storages = [tensor.untyped_storage() for tensor in tensors]
-        self.handles = [storage._cdata for storage in self.storages]
+    def __init__(self, tensor: Tensor) -> None:
+        self.storage = tensor.untyped_storage()
         self.unlent = self._state()
 
-    def _state(self) -> list[int]:
-        users, references = map(torch._C._storage_Use_Count, self.handles), map(sys.getrefcount, self.storages)
-        return [*users, *references, *map(torch.UntypedStorage.data_ptr, self.storages)]
+    def _state(self) -> tuple[int, ...]:
+        return torch._C._storage_Use_Count(self.storage._cdata), sys.getrefcount(self.storage), self.storage.data_ptr()
 
     def expired(self) -> bool:
         return self._state() == self.unlent
@@ -44,7 +39,7 @@ class Pool:
         self.numbers = itertools.count()
 
     def borrowers(self) -> Set[int]:
-        """The captures whose saved tensors autograd has not let go of, and `ADDED` or `GIVEN`."""
+        """The captures whose saved tensors autograd has not let go of."""
         self.leases = {number: lease for number, lease in self.leases.items() if not lease.expired()}
         return self.leases.keys()
 

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from enum import Enum, auto
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -17,11 +16,12 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusecut.runtime import redirects, stream_capture, trace
 from fusecut.runtime.host_support import is_lazy, tracked_view
-from fusecut.runtime.pool import Lease
 from fusecut.runtime.redirects import Uses
 
 Run: TypeAlias = Callable[[list[Any]], list[Any]]
-view, _empty = guards._reinterpret_tensor, guards._empty_strided_cuda
+view, empty = guards._reinterpret_tensor, guards._empty_strided_cuda
+# The CUDA kernel of `_foreach_copy_` lacks some dtypes, such as the wider unsigned ones.
+_COPIED_AT_ONCE = frozenset([torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool])
 
 
 class Uncapturable(Exception):
@@ -42,18 +42,14 @@ class Shape(NamedTuple):
         return Shape(tuple(tensor.shape), tensor.stride(), tensor.dtype)
 
 
-def _unowned(address: int, length: int, like: Tensor) -> Tensor:
-    """Elements of the pool, without keeping the allocator from handing them out again during capture."""
-    storage = torch._C._construct_storage_from_data_pointer(address, like.device, length * like.itemsize)
-    return like.new_empty(0).set_(storage, 0, (length,), (1,))
-
-
 def _whole(tensor: Tensor) -> Tensor:
+    """A storage in the pool, without keeping the allocator from handing it out again."""
     storage = tensor.untyped_storage()
-    return _unowned(storage.data_ptr(), storage.nbytes() // tensor.itemsize, tensor)
+    unowned = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    return tensor.new_empty(0).set_(unowned, 0, (storage.nbytes() // tensor.itemsize,), (1,))
 
 
-def _alias(tensor: Tensor) -> Tensor:
+def alias(tensor: Tensor) -> Tensor:
     return view(_whole(tensor), tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
 
 
@@ -63,6 +59,14 @@ def _by_dtype(tensors: dict[int, Tensor]) -> list[tuple[list[int], list[Tensor]]
     for number, tensor in tensors.items():
         groups.setdefault(tensor.dtype, []).append(number)
     return [(numbers, [tensors[number] for number in numbers]) for numbers in groups.values()]
+
+
+def _copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:
+    if destinations[0].dtype in _COPIED_AT_ONCE:
+        torch._foreach_copy_(destinations, sources)
+    else:
+        for destination, source in zip(destinations, sources):
+            destination.copy_(source)
 
 
 def dense_shape(tensor: Tensor) -> Shape:
@@ -99,8 +103,8 @@ class Replayable:
     ) -> None:
         """Takes over `args`, in which a `Shape` asks for a buffer.
 
-        The first `count` results go to the caller, and the rest are left in `saved`. If it `owns_results`, their
-        memory stays allocated, so that a borrower who never returns one keeps only that much of the pool.
+        The first `count` results go to the caller, and the rest are left in `saved`. If it `owns_results`, `owned`
+        keeps their memory allocated.
         """
         self.graph, self.arity, self.owns_results = torch.cuda.CUDAGraph(keep_graph=bool(uses)), len(args), owns_results
         with stream_capture.capturing(self.graph, pool), trace.recording() as self.kernels:
@@ -112,6 +116,7 @@ class Replayable:
 
         # The storages that each replay copies or lends. As owners they are numbered after the arguments.
         self.sources: list[Tensor] = []
+        self.owned: list[Tensor] = []
         count = len(results) if count is None else count
         self.saved = results[count:]
         self.results: list[tuple[Made, Any]] = []
@@ -120,7 +125,7 @@ class Replayable:
             if not isinstance(result, Tensor):
                 self.results.append((Made.ONCE, result))
             elif number >= count and StorageWeakRef(result.untyped_storage()) not in self.owners:
-                self.results.append((Made.ONCE, _alias(result) if result.is_cuda else result))
+                self.results.append((Made.ONCE, alias(result) if result.is_cuda else result))
             elif first_seen.setdefault(id(result), number) != number:
                 self.results.append((Made.AGAIN, first_seen[id(result)]))
             else:
@@ -128,18 +133,24 @@ class Replayable:
         self.shapes = [Shape.of(source) for source in self.sources]
         self._plan_results(count)
 
-    def plan_copies(self, uses: Uses | None) -> None:
-        """Call it once both halves are recorded. Buffers and sources that can be redirected are not copied."""
+    def plan_copies(self, uses: Uses | None, refreshed: dict[int, Tensor]) -> None:
+        """Call it once both halves are recorded. Buffers and sources that can be redirected are not copied.
+
+        `refreshed` are further places in the pool that each replay fills from its arguments.
+        """
         chosen = {n for n, buffer in self.inputs.items() if buffer.nbytes >= redirects.MIN_ARGUMENT_BYTES}
         chosen |= {n for n, source in enumerate(self.sources, self.arity) if source.nbytes >= redirects.MIN_BYTES}
         found = ((owner, uses and uses.redirect_of(storage)) for storage, (owner, *_) in self.owners.items())
         self.redirects = {owner: redirect for owner, redirect in found if redirect and owner in chosen}
-        # Copies of the arguments that kernels cannot read where they are. Backward may read them too.
-        self.substitutes: dict[int, Tensor] = {}
-        self.buffers = _by_dtype({n: each for n, each in self.inputs.items() if n not in self.redirects})
+        # The last replay's copies of the arguments that kernels could not read where they were.
+        self.substitutes: list[Tensor] = []
+        self.buffers = _by_dtype({n: each for n, each in self.inputs.items() if n not in self.redirects} | refreshed)
         self.copies = _by_dtype(
             {n: each for n, each in enumerate(self.sources) if n + self.arity not in self.redirects}
         )
+        for _, (tensor, *_) in (*self.buffers, *self.copies):
+            # CUDA waits for all streams as it loads a kernel, and they are idle now.
+            _copy_all([tensor.new_empty(1)], [tensor.new_empty(1)])
 
     def _plan_results(self, count: int) -> None:
         """A replay lists the owners, the constants and then the `views`, and takes its results at `picks`."""
@@ -169,8 +180,8 @@ class Replayable:
         self.addresses = [args[position].data_ptr() for position in self.pinned]
         copied = [position for position, arg in enumerate(args) if isinstance(arg, Shape)]
         for position in copied:
-            args[position] = _empty(*args[position])
-        self.inputs = {position: _alias(args[position]) for position in copied}
+            args[position] = empty(*args[position])
+        self.inputs = {position: alias(args[position]) for position in copied}
         tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, Tensor)}
         # Storage -> an argument that lies in it, and where.
         self.owners = {
@@ -186,22 +197,27 @@ class Replayable:
             self.owners[key] = self.arity + len(self.sources), 0, result.dtype
             whole = _whole(result)
             sizes, strides, _ = Shape.of(result if _fills_its_storage(result) else whole)
-            base = result if self.owns_results else whole
-            self.sources.append(view(base, sizes, strides, -base.storage_offset()))
+            self.sources.append(view(whole, sizes, strides, 0))
+            self.owned += [view(result, sizes, strides, -result.storage_offset())] if self.owns_results else []
         owner, offset, dtype = self.owners[key]
         if dtype != result.dtype or not result.is_cuda or result.is_conj() or result.is_neg():
             raise Uncapturable
         return Made.VIEW, (owner, tuple(result.shape), result.stride(), result.storage_offset() - offset)
 
-    def is_in_pool(self, value: Any) -> bool:
-        if not isinstance(value, Tensor):
-            return False
-        owner = self.owners.get(StorageWeakRef(value.untyped_storage()))
-        return owner is None or owner[0] not in self.pinned
+    def owner_of(self, tensor: Tensor) -> int | None:
+        """The argument or the source in whose storage it lies."""
+        return self.owners.get(StorageWeakRef(tensor.untyped_storage()), [None])[0]
 
-    def is_redirected(self, tensor: Tensor) -> bool:
-        """Whether the graphs never touch its place in the pool."""
-        return self.owners.get(StorageWeakRef(tensor.untyped_storage()), [None])[0] in self.redirects
+    def is_in_pool(self, value: Any) -> bool:
+        return isinstance(value, Tensor) and self.owner_of(value) not in self.pinned
+
+    def results_by_source(self) -> dict[int, list[int]]:
+        found: dict[int, list[int]] = {}
+        for number, (how, what) in enumerate(self.results):
+            how, what = self.results[what] if how is Made.AGAIN else (how, what)
+            if how is Made.VIEW and what[0] >= self.arity:
+                found.setdefault(what[0] - self.arity, []).append(number)
+        return found
 
     def moved(self, args: Sequence[Any]) -> list[int]:
         """The arguments that are not where the graph reads them."""
@@ -210,28 +226,21 @@ class Replayable:
             return []
         return [position for position, a, b in zip(self.pinned, addresses, self.addresses) if a != b]
 
-    @cached_property
-    def lease(self) -> Lease:
-        """Of its results. One that is not owned keeps the whole pool alive."""
-        for source in () if self.owns_results else self.sources:
-            source.untyped_storage().graph = self.graph  # type: ignore[attr-defined]
-        return Lease(self.sources)
-
-    def _new_owners(self, lends: bool) -> list[Tensor]:
-        if lends:
-            return [view(source, sizes, strides, 0) for source, (sizes, strides, _) in zip(self.sources, self.shapes)]
-        return list(itertools.starmap(_empty, self.shapes))
+    def _new_owners(self, lends: Mapping[int, Tensor]) -> list[Tensor]:
+        return [lends[number] if number in lends else empty(*shape) for number, shape in enumerate(self.shapes)]
 
     def _redirect(self, owners: Sequence[Any]) -> None:
+        self.substitutes = []
         for number, redirect in self.redirects.items():
             tensor, buffer = owners[number], self.inputs.get(number)
             if buffer is not None and not _can_stand_for(tensor, buffer):
-                tensor = self.substitutes[number] = torch.empty_like(buffer).copy_(tensor)
+                self.substitutes.append(tensor := torch.empty_like(buffer).copy_(tensor))
             redirect.point_at(tensor.data_ptr())
 
-    def replay(self, args: list[Any], lends: bool = False) -> list[Any]:
+    def replay(self, args: list[Any], lends: Mapping[int, Tensor] = {}) -> list[Any]:
+        """`lends` are tensors that lie where some of the sources do, which are then not copied."""
         for positions, buffers in self.buffers:
-            torch._foreach_copy_(buffers, [args[position] for position in positions])
+            _copy_all(buffers, [args[position] for position in positions])
         owners = self._new_owners(lends) if self.redirects else None
         if owners is not None:
             self._redirect(args + owners)
@@ -239,8 +248,9 @@ class Replayable:
         for name in self.kernels if trace.recorders else ():
             trace.note(name)
         owners = self._new_owners(lends) if owners is None else owners
-        for numbers, sources in () if lends else self.copies:
-            torch._foreach_copy_([owners[number] for number in numbers], sources)
+        for numbers, _ in self.copies:
+            if copied := [number for number in numbers if number not in lends]:
+                _copy_all([owners[number] for number in copied], [self.sources[number] for number in copied])
         values = args + owners + self.constants
         args.clear()
         for make, owner, sizes, strides, offset in self.views:

@@ -78,11 +78,22 @@ def hook_after(model):
     return seen
 
 
+def on_the_accumulator(kind):
+    def between(model):
+        seen, model.node = [], torch.autograd.graph.get_gradient_edge(model.down.weight).node
+        getattr(model.node, kind)(lambda *given: seen.append(given[-1][0].clone()))
+        return seen
+
+    return between
+
+
 def transpose(model):
     model.down.weight.grad = model.down.weight.grad.t().contiguous().t()
 
 
-@pytest.mark.parametrize("between", [hook, hook_after, transpose])
+@pytest.mark.parametrize(
+    "between", [hook, hook_after, transpose, *map(on_the_accumulator, ["register_prehook", "register_hook"])]
+)
 def test_not_a_gradient_with_a_hook_or_another_layout(between, added, device):
     assert_accumulates_alike(device, between)
     assert len(added) == 4

@@ -33,8 +33,8 @@ def lent(monkeypatch):
     """For each replay, whether it lends its results."""
     seen, replay = [], Replayable.replay
 
-    def noting(self, args, lends=False):
-        seen.append(lends)
+    def noting(self, args, lends={}):  # noqa: B006
+        seen.append(bool(lends))
         return replay(self, args, lends)
 
     monkeypatch.setattr(Replayable, "replay", noting)
@@ -76,17 +76,21 @@ def test_large_results_are_made_outside_the_graph(replays, monkeypatch):
     assert len(set(replays)) == 2
 
 
-@pytest.mark.parametrize("use", ["added", "hooked", "asked for"])
+@pytest.mark.parametrize("use", ["added", "hooked", "hooked on its node", "asked for"])
 def test_gradients_are_copied_unless_they_are_only_added(replays, lent, use):
     def step(model, x):
-        seen, weight = [], next(model.parameters())
+        seen, weights = [], list(model.parameters())
         accumulate(model, x)
         lent.clear()
-        handle = weight.register_hook(seen.append) if use == "hooked" else None
+        nodes = [torch.autograd.graph.get_gradient_edge(weight).node for weight in weights]
+        registers = {"hooked": [each.register_hook for each in weights]}
+        registers["hooked on its node"] = [node.register_prehook for node in nodes]
+        handles = [register(seen.append) for register in registers.get(use, ())]
         loss = model(x).sum() * 2
-        seen += torch.autograd.grad(loss, weight) if use == "asked for" else [loss.backward()]
+        seen += torch.autograd.grad(loss, weights) if use == "asked for" else [loss.backward()]
         counts.append(sum(lent))
-        return seen, handle and handle.remove()
+        norms = [each[0] if isinstance(each, tuple) else each for each in seen if each is not None]
+        return sorted(each.norm().item() for each in norms), [handle.remove() for handle in handles]
 
     counts = []
     assert_same_training(step)
@@ -111,7 +115,7 @@ def test_gradients_are_not_copied_while_each_step_drops_them(replays, lent, then
 
     steps, storages = [], []
     assert_same_training(step)
-    assert lent[:6] == [False, True] * 3 and len(set(replays)) == (2 if then == "dropped" else 4)
+    assert lent[:6] == [False, True] * 3 and len(set(replays)) == (2 if then in ("dropped", "freed") else 4)
     assert all(torch.equal(copy.new_empty(0).set_(storage), copy.flatten()) for storage, copy in storages)
 
 

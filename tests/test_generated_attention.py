@@ -85,6 +85,27 @@ def test_a_row_without_keys_is_nan_where_it_is_written_out(cores):
     assert stores_no_scores(check(fn, lambda: matrices(cores, grad=False), tolerance=3e-2))
 
 
+@pytest.mark.parametrize("sizes", [(1e2, 1e2), (1e3, 1e3), (1e5, 1e5), (1, 1e9)], ids=str)
+def test_very_large_scores_in_full_tiles(cores, sizes):
+    """Against float64, since PyTorch's own fused kernels may overflow here. Some rows stay small."""
+
+    def fn(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, window(q, 150), scale=0.3)
+
+    q, k, v = matrices(cores, 192)
+    q.data[..., 100:170, :] *= sizes[0]
+    k.data *= sizes[1] if sizes[0] > 1 else torch.where(torch.arange(192, device=cores) == 70, sizes[1], 1)[:, None]
+    tangent, found = noise(cores, *v.shape, dtype=HALF), []
+    with observing() as observed:
+        for run, dtype in ((fusecut.compile(fn), HALF), (fn, torch.float64)):
+            out = run(*(args := [each.to(dtype) for each in (q, k, v)]))
+            of_query, _, of_value = torch.autograd.grad(out, args, tangent.to(dtype))
+            found.append([out.double(), of_value.double()])
+            assert of_query.isfinite().all()
+    assert stores_no_scores(observed)
+    assert all((ours - exact).norm() < 1e-2 * exact.norm() for ours, exact in zip(*found))
+
+
 def test_empty_tiles_are_not_read(cores):
     q, k, v = matrices(cores, 192, grad=False)
     expected = windowed(q, k, v)

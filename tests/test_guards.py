@@ -99,3 +99,31 @@ def test_deterministic_algorithms_give_identical_bits(device):
         torch.use_deterministic_algorithms(False)
         torch.set_num_threads(threads)
     assert observed.launches and all(torch.equal(a, b) for run in runs for a, b in zip(run, runs[0]))
+
+
+class Holder(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.inner, self.plain, self.table = torch.nn.Linear(4, 4), torch.randn(4), {"entry": torch.randn(4)}
+        self.register_buffer("buffer", torch.randn(4))
+
+    def forward(self, x):
+        return (self.inner(x) * self.plain + self.buffer).tanh() * self.table["entry"]
+
+
+@pytest.mark.parametrize("change", ["thawed", "strides", "shape"])
+def test_tensors_that_change_inside_an_unchanged_module(change, device):
+    with torch.device(device):
+        model, x = Holder().requires_grad_(False), noise(device, 4, 4, grad=True)
+    compiled = fusecut.compile(model)
+    for tensor in (model.inner.bias, model.plain, model.buffer, model.table["entry"]):
+        for _ in range(3):
+            compiled(x)
+        if change == "thawed":
+            tensor.requires_grad_()
+        else:
+            tensor.data = noise(device, 8)[::2] if change == "strides" else noise(device, 1)
+        wanted = [x, tensor] if change == "thawed" else [x]
+        torch.testing.assert_close(
+            *((out := run(x), torch.autograd.grad(out.sum(), wanted)) for run in (compiled, model))
+        )

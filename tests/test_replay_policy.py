@@ -1,15 +1,19 @@
 """When a graph is captured, and for which tangents. CUDA is replaced by stand-ins, so these run anywhere."""
 
 import threading
+import weakref
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fusecut.runtime import cuda_graphs, library_flags, stream_capture
+from fusecut.runtime import allocator, cuda_graphs, library_flags, stream_capture
 from fusecut.runtime.capture import Capture, Functions
 from fusecut.runtime.pool import Lease
+
+# What the stand-ins report.
+MACHINE = SimpleNamespace()
 
 
 class StandIn(Capture):
@@ -21,6 +25,7 @@ class StandIn(Capture):
         self.gifts.append(gives)
         self.made.append((tuple(args[0].shape), tangents[0].sizes))
         self.pool, self.stream, self.token = pool, 0, 1
+        self.blocks = SimpleNamespace(claim=lambda: MACHINE.gradients_are_free) if gives else None
         self.number, self.spared = next(pool.numbers), pool.hold_only_what_is_lent()
         self.forward = SimpleNamespace(moved=lambda args: [])
         self.backward = SimpleNamespace(moved=lambda args: args[0].data_ptr() != self.address)
@@ -45,6 +50,19 @@ def captures(monkeypatch):
     """For each capture, the sizes of its argument and of its tangent."""
     StandIn.made, StandIn.replays, StandIn.gifts = [], [], []
     event = SimpleNamespace(record=lambda: None, query=lambda: True)
+    vars(MACHINE).update(gradients_are_free=True, is_idle=True, waits=[], free_bytes=1 << 40, device=0, observers=set())
+
+    def exchange(device):
+        previous, MACHINE.device = MACHINE.device, device
+        return previous
+
+    monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
+    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
+    monkeypatch.setattr(stream_capture, "becomes_idle", lambda _, wait: MACHINE.waits.append(wait) or MACHINE.is_idle)
+    monkeypatch.setattr(allocator, "usual_peak", lambda device: 0)
+    monkeypatch.setattr(allocator, "has_room", lambda device, nbytes: nbytes <= MACHINE.free_bytes)
+    monkeypatch.setattr(allocator, "on_running_out", MACHINE.observers.add)
+    monkeypatch.setattr(cuda_graphs, "_capturers", weakref.WeakSet())
     monkeypatch.setattr(cuda_graphs, "Capture", StandIn)
     monkeypatch.setattr(cuda_graphs.Replayer, "_may_replay", lambda self: True)
     monkeypatch.setattr(cuda_graphs, "_favour_a_graph", lambda *args: True)
@@ -54,8 +72,9 @@ def captures(monkeypatch):
     return StandIn.made
 
 
-def replayer():
-    return cuda_graphs.Replayer(Functions(lambda args: [args[0], torch.ones(1)], list, 1, [0], (), [0], 0))
+def replayer(**changes):
+    functions = Functions(lambda args: [args[0], torch.ones(1)], list, 1, [0], (), [0], 0)
+    return cuda_graphs.Replayer(functions._replace(**changes))
 
 
 def step(target, *sizes, layers=None, order=-1):
@@ -176,9 +195,73 @@ def test_only_gradients_that_each_step_drops_are_given_away(captures, use):
     assert set(StandIn.gifts) == {use == "dropped"}
 
 
+def test_gradients_that_the_allocator_withholds_are_copied_from_then_on(captures):
+    target = replayer()
+    assert [step(target, 5) for _ in range(5)][-1] == "f0 b0"
+    MACHINE.gradients_are_free = False
+    assert [step(target, 5) for _ in range(2)] == ["f0 b0"] * 2 and StandIn.gifts == [True, False]
+
+
+def test_a_pool_with_gradients_in_it_takes_no_second_capture(captures):
+    target, layers = replayer(), parameters(2)
+    for layer in [layers[0]] * 5 + layers * 2:
+        last = step(target, 5, layers=[layer])
+    assert last and StandIn.gifts == [True, False, False]
+
+
+def test_a_busy_device_delays_a_capture_and_is_waited_for_ever_more_rarely(captures):
+    target, MACHINE.is_idle = replayer(), False
+    for _ in range(20):
+        step(target, 5)
+    assert not captures and [number for number, wait in enumerate(MACHINE.waits) if wait] == [0, 1, 2, 4, 8, 16]
+    MACHINE.is_idle = True
+    assert step(target, 5) == "f0 b0"
+
+
+def test_a_capture_waits_until_its_pool_fits_beside_the_usual_peak(captures):
+    target, MACHINE.free_bytes = replayer(footprint=lambda args: 1 << 30), 1 << 30
+    assert not any(step(target, 5) for _ in range(8))
+    MACHINE.free_bytes = 2 << 30
+    assert [step(target, 5) for _ in range(cuda_graphs.CALLS_BEFORE_RETRY)][-1] == "f0 b0"
+
+
+@pytest.mark.parametrize("cause", ["a larger call", "another graph", "out of memory", "a deleted model", None])
+def test_captures_are_given_up_when_their_memory_is_needed(captures, cause):
+    MACHINE.free_bytes = 10 << 30
+    target, layers = replayer(footprint=lambda args: len(args[0]) << 30), parameters(1)
+    assert [step(target, 5, layers=layers) for _ in range(4)][-1]
+    step(target, 9 if cause == "a larger call" else 6, layers=layers)
+    step(replayer(footprint=lambda args: (9 if cause == "another graph" else 1) << 30), 5)
+    for observer in MACHINE.observers if cause == "out of memory" else ():
+        observer(0)
+    if cause == "a deleted model":
+        layers.clear()
+    assert any(sized.captures for sized in target.by_sizes.values()) == (cause is None)
+
+
+def test_captures_stay_while_a_backward_needs_them(captures):
+    target = replayer()
+    for _ in range(4):
+        step(target, 5)
+    results = target.forward([torch.ones(5), None])
+    target.release()
+    target.backward(results[::-1])
+    assert StandIn.replays[-1] == "b0"
+    del results
+    step(target, 5)
+    assert len(captures) == 2
+
+
+def test_a_graph_replays_on_its_own_device_whichever_is_current(captures, monkeypatch):
+    target, current = replayer(device=1), []
+    monkeypatch.setattr(cuda_graphs.Replayer, "_may_replay", lambda self: current.append(MACHINE.device) or True)
+    assert [step(target, 5) for _ in range(4)][-1] == "f0 b0"
+    assert set(current) == {1} and MACHINE.device == 0
+
+
 def test_a_lease_lasts_while_a_view_or_the_storage_is_held_or_after_a_move():
     tensor = torch.ones(4)
-    lease = Lease([tensor])
+    lease = Lease(tensor)
     for borrow in (lambda: tensor.detach()[1:], tensor.untyped_storage):
         held = borrow()
         assert not lease.expired()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from fusecut.codegen.host import graph_split
 from fusecut.codegen.host.plan import HostPlan
@@ -15,33 +15,39 @@ from fusecut.runtime.replayable import Run
 from fusecut.runtime.stream_capture import is_possible
 
 
+class Demands(NamedTuple):
+    """What the passes know of a graph, and its programs do not."""
+
+    # The arguments of forward that backward writes, whichever tangents it gets.
+    written_late: Collection[int]
+    footprint: Callable[[Sequence[Any]], int | None]
+    budget: int | None
+
+
 def replayed(
-    programs: Mapping[str, Program],
-    runs: tuple[Run, Run | None],
-    objects: Sequence[Any],
-    room: Callable[[Sequence[Any]], float] | None = None,
+    programs: Mapping[str, Program], runs: tuple[Run, Run | None], objects: Sequence[Any], demands: Demands
 ) -> tuple[Run, Run | None]:
-    """`runs`, which stand for the programs, as CUDA graphs where that is safe and pays. A budget gives their `room`."""
+    """`runs`, which stand for the programs, as CUDA graphs where that is safe and pays."""
     forward, backward = programs["forward"], programs.get("backward")
     device = forward.gpu
     if device is None or not is_possible() or (backward and backward.gpu != device):
         return runs
+    given = enumerate(signature.given(forward.graph))
+    whole = Functions(
+        *runs,
+        outputs=len(signature.results(forward.graph).outputs) if backward else None,
+        saved=signature.saved_positions(forward.graph),
+        written={*forward.plan.written_arguments(), *demands.written_late},
+        varying=[position for position, arg in given if not arg.layout or arg.layout.symbols],
+        device=device,
+        gradients=range(len(backward.graph.outputs) if backward else 0),
+        footprint=demands.footprint,
+        budget=demands.budget,
+    )
     # The ends could not use the pool's memory, so their peak would come on top of it.
-    split = None if room else graph_split.split(forward.graph, backward.graph if backward else None)
-    if split is None:
-        outputs = len(signature.results(forward.graph).outputs) if backward else None
-        functions = _functions(forward.plan, runs, outputs, signature.saved_positions(forward.graph), device)
-        replayer = Replayer(functions._replace(room=room) if room else functions)
-        return replayer.forward, replayer.backward
-    stitched = _Stitched(forward, backward, split, runs[1], objects, device)
-    return stitched.forward, stitched.backward
-
-
-def _functions(forward: HostPlan, runs: Any, outputs: int | None, saved: Sequence[int], device: int) -> Functions:
-    given = enumerate(signature.given(forward.function))
-    varying = [position for position, arg in given if not arg.layout or arg.layout.symbols]
-    written = forward.written_arguments()
-    return Functions(runs[0], runs[1], outputs, saved, written, varying, device)
+    split = graph_split.split(forward.graph, backward.graph if backward else None) if demands.budget is None else None
+    replayer = Replayer(whole) if split is None else _Stitched(forward, backward, split, whole, objects)
+    return replayer.forward, replayer.backward
 
 
 def _program(objects: Sequence[Any], name: str, whole: Program, part: graph_split.Part) -> Run:
@@ -63,12 +69,11 @@ class _Stitched:
         forward: Program,
         backward: Program | None,
         split: graph_split.Split,
-        general: Any,
+        whole: Functions,
         objects: Sequence[Any],
-        device: int,
     ) -> None:
         head, tail = split.forward
-        self.tail, self.general = _program(objects, "forward_end", forward, tail), general
+        self.tail, self.general = _program(objects, "forward_end", forward, tail), whole.backward
         given = signature.given(forward.graph)
         self.tail_args = _positions(tail.takes, [*given, *head.gives])
         # A value that is both a result and saved is there twice: as the caller's copy, and in the pool.
@@ -76,7 +81,7 @@ class _Stitched:
         self.outputs = _positions(outputs, [*head.gives, *tail.gives])
         inner = [*[None] * split.results, *head.gives[split.results :], *tail.gives]
         self.outputs += _positions(saved, inner)
-        rest = None
+        rest, gradients = None, list[int | None]()
         if backward and split.backward:
             start, body, end = split.backward
             self.start, rest, self.end = (
@@ -92,8 +97,9 @@ class _Stitched:
             self.sizes = _positions([value for value in end.takes if not value.node], backward.graph.args)
             self.end_args = _positions([value for value in end.takes if value.node], known)
             self.gradients = _positions(backward.graph.outputs, [*known, *end.gives])
-        runs = _program(objects, "forward", forward, head), rest
-        self.replayer = Replayer(_functions(forward.plan, runs, split.results, range(split.saved), device))
+            gradients = [at - self.done if self.done <= at < len(known) else None for at in self.gradients]
+        middle = whole._replace(forward=_program(objects, "forward", forward, head), backward=rest, gradients=gradients)
+        self.replayer = Replayer(middle._replace(outputs=split.results, saved=range(split.saved)))
 
     def forward(self, args: list[Any]) -> list[Any]:
         given = list(args)
@@ -103,7 +109,7 @@ class _Stitched:
         return [values[position] for position in self.outputs]
 
     def backward(self, args: list[Any]) -> list[Any]:
-        if [arg is None for arg in args] != self.absent:
+        if self.general and [arg is None for arg in args] != self.absent:
             return self.general(args)
         inner = [args[position] for position in self.saved]
         sizes = [args[position] for position in self.sizes]

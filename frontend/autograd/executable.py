@@ -12,10 +12,10 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 from fusecut.codegen.host.program import build_programs
-from fusecut.codegen.host.replay import replayed
+from fusecut.codegen.host.replay import Demands, replayed
 from fusecut.dialects import facts
 from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import signature
+from fusecut.dialects.ir import graph, signature
 from fusecut.dialects.ir.graph import Module, Value
 from fusecut.dialects.mlir import bytecode
 from fusecut.dialects.mlir.context import compiling
@@ -45,6 +45,8 @@ class Optimized:
     # Whether a tangent may be None, and the numbers of those that `final` does without.
     omits_tangents: bool
     absent: tuple[int, ...]
+    # The positions of the arguments that backward writes.
+    written_late: tuple[int, ...]
 
     def without_examples(self) -> Optimized:
         """No program reads the fake tensors that stand for opaque values."""
@@ -53,7 +55,9 @@ class Optimized:
 
 def optimize(module: Module, objects: Sequence[Any], dump: Dump, plain: bool) -> tuple[Optimized, Module]:
     """`plain` says that autograd's tangents reach backward one for one, so that it can do without some."""
-    tangents = signature.tangents(module.functions.get("joint") or module.functions["forward"])
+    tangents = signature.tangents(function := module.functions.get("joint") or module.functions["forward"])
+    writes = {node.args[0].root for node in function.nodes if node.target == graph.WRITE_BACK and node.is_backward}
+    written = tuple(position for position, arg in enumerate(signature.given(function)) if arg in writes)
     omits_tangents = plain and all(each.layout and each.layout.opaque is None for each in tangents)
     # Beside a scalar, which is likely the loss, the other results are likely to get no gradient.
     has_loss = omits_tangents and any(not tangent.layout.rank for tangent in tangents)
@@ -66,7 +70,8 @@ def optimize(module: Module, objects: Sequence[Any], dump: Dump, plain: bool) ->
         cut = bytecode.of(runner.mlir_module) if omits_tangents and len(tangents) > 1 else None
         progress.stage("fusing")
         final = runner.run_at_once(AFTER_THE_CUT)
-        return Optimized(bytecode.of(runner.mlir_module), cut, objects, len(tangents), omits_tangents, absent), final
+        code = bytecode.of(runner.mlir_module)
+    return Optimized(code, cut, objects, len(tangents), omits_tangents, absent, written), final
 
 
 class Executable:
@@ -149,19 +154,19 @@ class Executable:
             self._until_backward = options
 
     def _replay(self, options: Options) -> None:
-        programs, budget = self.compiled.programs, options.memory_budget
+        programs = self.compiled.programs
         runs = programs["forward"].run, self._unreplayed if "backward" in programs else None
-        room = None if budget is None else partial(_room_beside_a_pool, self.compiled.module, budget)
-        self.forward, backward = replayed(programs, runs, self.optimized.objects, room)
+        demands = Demands(self.optimized.written_late, partial(_footprint, self.compiled.module), options.memory_budget)
+        self.forward, backward = replayed(programs, runs, self.optimized.objects, demands)
         if backward:
             self._backward = backward
 
 
-def _room_beside_a_pool(module: Module, budget: int, args: Sequence[Any]) -> float:
+def _footprint(module: Module, args: Sequence[Any]) -> int | None:
     given = zip(signature.given(module.functions["forward"]), args)
     sizes = {arg.attrs[attr.SIZE]: size for arg, size in given if attr.SIZE in arg.attrs}
     knows_sizes = all(node.symbols <= sizes.keys() for function in module.functions.values() for node in function.nodes)
-    return budget - peak_memory.peak_of_a_replay(module, sizes) if knows_sizes else -1
+    return peak_memory.peak_of_a_replay(module, sizes) if knows_sizes else None
 
 
 def _mark_absent(tangents: Sequence[Value], absent: Collection[int]) -> None:

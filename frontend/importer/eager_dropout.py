@@ -93,6 +93,7 @@ def _agrees(mapping: Mapping, x: Tensor, run: Callable[[Callable[[], Tensor]], T
 
 def _replayed(run: Callable[[], Tensor]) -> Tensor:
     captured = torch.cuda.CUDAGraph()
+    torch.cuda.synchronize()
     with (
         stream_capture.on_side_stream(torch.cuda.current_device(), with_workspaces=False),
         stream_capture.capturing(captured),

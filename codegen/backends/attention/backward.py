@@ -11,7 +11,7 @@ from itertools import product
 from fusecut.codegen.backends.attention.block import Block, Tile, width
 from fusecut.codegen.backends.attention.cores import WARPGROUP
 from fusecut.codegen.backends.attention.dropout import Dropout
-from fusecut.codegen.backends.attention.formulas import Evaluation, Formulas, column_of, half_of, prefetch
+from fusecut.codegen.backends.attention.formulas import Evaluation, Formulas, are_moderate, column_of, half_of, prefetch
 from fusecut.codegen.backends.loops.arithmetic import stored_element
 from fusecut.codegen.backends.loops.builder import Val
 from fusecut.dialects.attention import ops
@@ -33,6 +33,13 @@ def emit(block: Block, formulas: Formulas) -> None:
         [block.load("rows", plane, block.batch, block.head, block.safe_row(half)) for half in (0, 1)]
         for plane in range(0 if plan.rows_are_keys else 4)
     ]
+
+    rows_are_moderate = are_moderate(block, of_rows[ops.SHIFT]) if of_rows and formulas.is_unbounded else None
+
+    def counts_as_full(tile: Tile) -> Val:
+        if not formulas.is_unbounded:
+            return tile.is_full
+        return b.arith("andi", tile.is_full, rows_are_moderate or are_moderate(block, block.of_lane(tile, ops.SHIFT)))
 
     def split(values: list[Val], sizes: list[int]) -> list[list[Val]]:
         return [values[sum(sizes[:number]) :][:size] for number, size in enumerate(sizes)]
@@ -63,9 +70,9 @@ def emit(block: Block, formulas: Formulas) -> None:
 
     def step(tile: Tile, carried: list[Val]) -> list[Val]:
         prefetch(block, formulas, tile)
-        pairs = zip(plan.own, plan.streamed)
+        pairs, is_full = zip(plan.own, plan.streamed), counts_as_full(tile)
         products = cores.products([(block.own(a), block.streamed(tile, c), width(problem, a)) for a, c in pairs])
-        packed = b.branch(tile.is_full, partial(factors, tile, products, True), partial(factors, tile, products, False))
+        packed = b.branch(is_full, partial(factors, tile, products, True), partial(factors, tile, products, False))
         tiles = [block.streamed(tile, _SUMMED[name]) for name in plan.results]
         sums = cores.accumulate(list(zip(split(carried, counts), split(packed, [TILE // 4] * len(counts)), tiles)))
         return [value for part in sums for value in part]

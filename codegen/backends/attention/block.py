@@ -163,6 +163,12 @@ class Block:
         pairs = (self.cores.read_pair(b.arith("addi", start, plane * _PLANE_BYTES + 4 * n)) for n in range(0, TILE, 8))
         return [value for pair in pairs for value in pair]
 
+    def of_lane(self, tile: Tile, plane: int) -> list[Val]:
+        """Two entries of that plane, so that the warp holds all of it."""
+        b = self.builder
+        start = b.arith("addi", self._planes(tile), plane * _PLANE_BYTES)
+        return self.cores.read_pair(b.arith("addi", start, b.arith("muli", self.lane, 8)))
+
     def _copy_tile(
         self, name: str, to: Val, head: Size, first: Val, threads: int, has: Callable[[Val], Val | None]
     ) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from fusecut.codegen.backends.attention.block import Block, Tile
@@ -18,7 +19,9 @@ from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Term
 from fusecut.dialects.target import Processor
 
-_MODERATE = 1e4
+# A fused multiply-add prepares a weight from a score that is not rounded, less a peak that is. They differ by up to
+# half a unit in the last place, which here is 2⁻¹³ of the weight. From 2³⁰ on, the weight would overflow.
+_MODERATE = 2048.0
 
 
 def half_of(element: int) -> int:
@@ -33,7 +36,7 @@ def column_of(element: int) -> int:
 
 class Formula(NamedTuple):
     score: Term
-    # If the score is `score` times this, and no larger than a product: one fused multiply-add then prepares its weight.
+    # If the score is `score` times this. One fused multiply-add then prepares its weight, provided that it is moderate.
     factor: float | None
     gradient: Term | None
 
@@ -46,16 +49,21 @@ class Formulas:
         self.partial = Formula(problem.score, None, gradient)
         score, factor = split_factor(whole := streamlined(problem.score, problem.mask.assumed))
         gradient = gradient and streamlined(gradient, problem.mask.assumed)
-        is_plain = 0 < factor < _MODERATE and all(map(_is_moderate, terms.reachable([score])))
+        is_plain = 0 < factor <= _MODERATE and (score is SCORE or score.op == "tanh")
         self.full = Formula(score, factor, gradient) if is_plain else Formula(whole, None, gradient)
+        # Whether a full tile may hold scores that are not moderate, and so has to be treated as a partial one.
+        self.is_unbounded = is_plain and score is SCORE
         self.stores = tuple(map(Store, problem.stores))
         used = [term for formula in (self.partial, self.full) for term in (formula.score, formula.gradient) if term]
         roots = (*(Store(terms.make("use", term.dtype, (term,))) for term in used), *self.stores)
         self.body = Body(dict(zip(AXES, problem.sizes)), {}, roots, problem.buffers, problem.device, processor)
 
 
-def _is_moderate(term: Term) -> bool:
-    return term is SCORE or term.op in ("mul", "tanh") or (term.is_const() and abs(term.data) < _MODERATE)
+def are_moderate(block: Block, values: Sequence[Val], factor: float = 1) -> Val:
+    """Whether these scores of each thread in the warp are, once they are multiplied by `factor`."""
+    b = block.builder
+    largest = reduce(block.cores.larger, [*values, *(b.arith("negf", value) for value in values)])
+    return b.compare("eq", block.cores.ballot(b.compare("ugt", largest, _MODERATE / factor)), 0)
 
 
 def prefetch(block: Block, formulas: Formulas, tile: Tile) -> None:

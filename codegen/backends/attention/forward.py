@@ -10,13 +10,17 @@ import torch
 
 from fusecut.codegen.backends.attention.block import Block, Tile, width
 from fusecut.codegen.backends.attention.dropout import Dropout
-from fusecut.codegen.backends.attention.formulas import Evaluation, Formulas, half_of, prefetch
+from fusecut.codegen.backends.attention.formulas import Evaluation, Formulas, are_moderate, half_of, prefetch
 from fusecut.codegen.backends.loops.builder import Val
 from fusecut.dialects.attention.ops import LOG2_E
 
 
 def _fold(combine: Callable[[Val, Val], Val], values: Sequence[Val]) -> Val:
     return values[0] if len(values) == 1 else combine(_fold(combine, values[::2]), _fold(combine, values[1::2]))
+
+
+def _rows(scores: Sequence[Val]) -> list[list[Val]]:
+    return [[score for element, score in enumerate(scores) if half_of(element) == half] for half in (0, 1)]
 
 
 def _across_row(block: Block, combine: Callable[[Val, Val], Val], values: Sequence[Val]) -> list[Val]:
@@ -28,12 +32,18 @@ def emit(block: Block, formulas: Formulas) -> None:
     b, cores, problem = block.builder, block.cores, block.problem
     add, dropout = partial(b.arith, "addf"), Dropout(block)
 
-    def softmax(tile: Tile, products: list[Val], peaks: list[Val], sums: list[Val], is_full: bool) -> list[Val]:
+    def tops_of(scores: list[Val]) -> list[Val]:
+        return [_fold(cores.larger, row) for row in _rows(scores)]
+
+    def look_at(products: list[Val]) -> list[Val]:
+        """Whether the formula for full tiles can take them, and this thread's highest in each row."""
+        return [are_moderate(block, tops := tops_of(products), formulas.full.factor or 1), *tops]
+
+    def softmax(tile: Tile, products: list[Val], carried: list[Val], is_full: bool, tops: list[Val]) -> list[Val]:
         """The rows' new peaks and sums, the factors for what they had summed, and the packed weights."""
-        evaluation = Evaluation(block, formulas, tile, products, is_full)
+        evaluation, peaks, sums = Evaluation(block, formulas, tile, products, is_full), carried[:2], carried[2:4]
         scores, factor = evaluation.scores(), evaluation.formula.factor
-        rows = [[score for element, score in enumerate(scores) if half_of(element) == half] for half in (0, 1)]
-        highest = _across_row(block, cores.larger, [_fold(cores.larger, row) for row in rows])
+        rows, highest = _rows(scores), _across_row(block, cores.larger, tops or tops_of(scores))
         new = [cores.larger(peak, b.arith("mulf", top, factor) if factor else top) for peak, top in zip(peaks, highest)]
         shifts = [b.select(b.compare("oeq", peak, -math.inf), 0.0, peak) for peak in new]
 
@@ -54,8 +64,11 @@ def emit(block: Block, formulas: Formulas) -> None:
     def step(tile: Tile, carried: list[Val]) -> list[Val]:
         prefetch(block, formulas, tile)
         (products,) = cores.products([(block.own("query"), block.streamed(tile, "key"), width(problem, "query"))])
-        branch = partial(softmax, tile, products, carried[:2], carried[2:4])
-        results = b.branch(tile.is_full, partial(branch, True), partial(branch, False))
+        is_full, tops = tile.is_full, list[Val]()
+        if formulas.is_unbounded:
+            is_full, *tops = b.branch(is_full, partial(look_at, products), lambda: [tile.is_full, *carried[:2]])
+        branch = partial(softmax, tile, products, carried)
+        results = b.branch(is_full, partial(branch, True, tops), partial(branch, False, []))
         output = [b.arith("mulf", value, results[4 + half_of(element)]) for element, value in enumerate(carried[4:])]
         return results[:4] + cores.accumulate([(output, results[6:], block.streamed(tile, "value"))])[0]
 
