@@ -16,9 +16,10 @@ from torch.fx import GraphModule
 from fusecut.codegen.iree import compiler
 from fusecut.dialects.ir.graph import Module
 from fusecut.dialects.target import Target, for_gpu
-from fusecut.frontend import guards, progress, record, torch_compat
+from fusecut.frontend import dynamo_fixes, guards, progress, record, torch_compat
 from fusecut.frontend.autograd import double_backward, inner_gradients, pending_inputs
 from fusecut.frontend.autograd.forward_mode import guarded_against_tangents
+from fusecut.frontend.autograd.frozen_views import kept_frozen
 from fusecut.frontend.autograd.late import LateCompiler
 from fusecut.frontend.autograd.replanning import Replanning
 from fusecut.frontend.autograd.session import Session
@@ -43,6 +44,8 @@ MAX_GRAPH_OPS = 100_000
 # These have derivatives of their own, which cannot be differentiated.
 _FIRST_ORDER = (*OPTIONAL, "tie-gradients", "rng-paths", LAYERS)
 
+dynamo_fixes.install()
+
 
 def backend(
     gm: GraphModule, example_inputs: Sequence[Any], options: Mapping[str, Any] | None = None, mode: str | None = None
@@ -55,6 +58,7 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Optio
     torch_compat.warn_if_untested()
     guards.guard_tensors_in_dicts()
     guards.guard_module_hooks()
+    guards.defer_to_older_graphs_in_checkpoints()
     _check_size(gm)
     tracing_limits.warn_of_writes_in_checkpoints(gm)
     if inner_gradients.calls(gm):
@@ -84,7 +88,7 @@ def _compile_whole(gm: GraphModule, example_inputs: Sequence[Any], options: Opti
             compiled = Variants(late, masks, {context.patterns: compiled}, partial(compilation.late_variant, masks))
     if options.double_backward and compilation.has_backward:
         compiled = compilation.differentiable(compiled, example_inputs)
-    compiled = guarded_against_tangents(compiled, compilation.uncompiled)
+    compiled = guarded_against_tangents(kept_frozen(compiled, gm), compilation.uncompiled)
     # Around those, as the rewrites' proofs, and the masks that are read before a call, assume inputs that lie apart.
     compiled = guarded_against_overlap(compiled, compilation.uncompiled, example_inputs, compilation.written)
     return pending_inputs.awaiting(compiled, compilation.uncompiled, pending, compilation.written)

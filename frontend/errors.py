@@ -10,4 +10,8 @@ class Refused(Exception):
 
 
 class NotCached(Exception):
-    """The graph cannot be keyed or stored. The message says why."""
+    """The graph cannot be stored. The message says why."""
+
+
+class Unseen(Exception):
+    """Tracing the graph may depend on something that Dynamo's graph does not show. The message says what."""

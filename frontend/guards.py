@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import torch
+from torch._C._dynamo.eval_frame import _debug_get_cache_entry_list
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars
 from torch._dynamo.source import GlobalStateSource, TypeSource
 from torch._guards import Guard, Source, TracingContext
@@ -31,6 +33,30 @@ def guard_tensors_in_dicts() -> None:
 
 def _visit(builder: GuardBuilder, guard: Guard) -> None:
     builder.get_guard_manager(guard)
+
+
+def defer_to_older_graphs_in_checkpoints() -> None:
+    """Under saved-tensor hooks, a call takes the oldest graph that fits it, where Dynamo would take the latest.
+
+    An eager checkpoint repeats a call, which must then save the same tensors and draw the same numbers. Meanwhile a
+    second length may have added a graph for all lengths, which need not.
+    """
+
+    def add(builder: GuardBuilder, _: Guard) -> None:
+        managers = (entry.guard_manager for entry in _debug_get_cache_entry_list(builder.f_code))
+        # One that fits this very call belongs to another backend, or is no longer valid.
+        older = [each.root for each in managers if hasattr(each, "root") and not each.root.check(builder.scope["L"])]
+
+        def is_oldest(scope: dict[str, object]) -> bool:
+            has_hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+            return not has_hooks or not any(root.check(scope) for root in older)
+
+        if older:
+            reasons = ["no older graph fits a call inside a checkpoint"]
+            builder.add_python_lambda_leaf_guard_to_root(["is_oldest(L)"], reasons, {"is_oldest": is_oldest})
+
+    if context := TracingContext.try_get():
+        context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(add))
 
 
 def guard_module_hooks() -> None:

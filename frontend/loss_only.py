@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import warnings
+from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
@@ -31,6 +32,29 @@ def _tensors(value: Any) -> list[Tensor]:
     return [tensor for item in items for tensor in _tensors(item)]
 
 
+def _kept(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value if name == "loss" or not _tensors(value) else None for name, value in fields.items()}
+
+
+def _copy_with_loss_only(result: Any) -> Any:
+    """It calls no constructor, which might compute with the fields a second time."""
+    kind, kept = type(result), _kept(_fields(result))
+    if kind is dict:
+        return kept
+    if isinstance(result, tuple):
+        return kind._make(kept.values())
+    base: Any = OrderedDict if isinstance(result, OrderedDict) else dict if isinstance(result, dict) else object
+    copy, declared = base.__new__(kind), getattr(result, "__dataclass_fields__", ())
+    attributes = {**getattr(result, "__dict__", {}), **{name: getattr(result, name) for name in declared}}
+    for name, value in _kept(attributes).items():
+        holds_items = not declared and isinstance(attributes[name], dict) and "loss" in attributes[name]  # a `UserDict`
+        object.__setattr__(copy, name, _kept(attributes[name]) if holds_items else value)
+    for name, value in kept.items() if isinstance(result, dict) else ():
+        if value is not None or not declared:  # transformers' outputs have no key for a field that is None
+            base.__setitem__(copy, name, value)
+    return copy
+
+
 def without_other_tensors(fn: Callable[..., Any]) -> Callable[..., Any]:
     """The function that Dynamo traces."""
 
@@ -38,8 +62,7 @@ def without_other_tensors(fn: Callable[..., Any]) -> Callable[..., Any]:
         fields = _fields(result := fn(*args, **kwargs))
         if not torch.is_grad_enabled() or not isinstance(loss := fields.get("loss"), Tensor) or not loss.requires_grad:
             return result
-        kept = {name: value if name == "loss" or not _tensors(value) else None for name, value in fields.items()}
-        return kept if type(result) is dict else type(result)(**kept)
+        return _copy_with_loss_only(result)
 
     return with_own_code(loss_only)
 

@@ -35,8 +35,9 @@ def with_mode(mode: str | None, options: Mapping[str, Any] | None) -> dict[str, 
 
 def parse_bytes(size: object) -> int:
     """Bytes from a number or from text such as `6GiB`, `500 mb` and `6e+09`."""
-    if isinstance(size, Real) and not isinstance(size, bool) and 0 <= float(size) < float("inf"):
-        count = Decimal(int(size) if isinstance(size, Integral) else float(size))
+    if isinstance(size, Real) and not isinstance(size, bool) and size < float("inf") and not size < 0:
+        capped: Any = _LARGEST if not size < _LARGEST else size
+        count = Decimal(int(capped) if isinstance(capped, Integral) else float(capped))
         return _whole_bytes(size, count, is_whole=isinstance(size, Integral))
     match = re.fullmatch(r"\s*\+?((?:\d[\d_]*\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)\s*([a-z]*)\s*", str(size).lower())
     unit = match[2].replace("bytes", "b").replace("byte", "b") if match and isinstance(size, str) else None

@@ -8,7 +8,9 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import os
+import shutil
 import tempfile
+import time
 import warnings
 from functools import cache
 from pathlib import Path
@@ -19,6 +21,8 @@ MAX_BYTES = 1 << 30
 _FORMAT = "1"
 _SUFFIX = ".kernel"
 _CHECKSUM_BYTES = 32
+# A writer's folder. One that is this old was left by a writer that was killed.
+_SCRATCH, _ABANDONED_SECONDS = ".scratch", 600
 
 
 def folder() -> Path:
@@ -27,10 +31,6 @@ def folder() -> Path:
 
 def key(*inputs: str) -> str:
     return hashlib.sha256("\0".join((_FORMAT, *inputs)).encode()).hexdigest()
-
-
-def digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
 
 
 def _checksum(name: str, content: bytes) -> bytes:
@@ -54,7 +54,7 @@ def write(name: str, content: bytes) -> bool:
     where = folder()
     try:
         where.mkdir(0o700, parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=where) as scratch:
+        with tempfile.TemporaryDirectory(_SCRATCH, dir=where) as scratch:
             draft = Path(scratch, name)
             draft.write_bytes(_checksum(name, content) + content)
             draft.replace(where / (name + _SUFFIX))
@@ -78,6 +78,10 @@ def _warn(where: Path, reason: str) -> None:
 
 
 def _evict(where: Path) -> None:
+    for path in where.glob("tmp*" + _SCRATCH):
+        with contextlib.suppress(FileNotFoundError):
+            if path.stat().st_mtime < time.time() - _ABANDONED_SECONDS:
+                shutil.rmtree(path, ignore_errors=True)
     entries = []
     for path in where.glob("*" + _SUFFIX):
         with contextlib.suppress(FileNotFoundError):  # another rank may be evicting too

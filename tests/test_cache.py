@@ -49,6 +49,18 @@ def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
     assert cache.read("entry29") and not cache.read("entry1")
 
 
+def test_what_a_killed_writer_left_is_evicted(folder):
+    code = "import os, pathlib; from fusecut.runtime import cache; pathlib.Path.replace = lambda *_: os._exit(0); "
+    subprocess.run([sys.executable, "-c", code + "cache.write('lost', bytes(1000))"], check=True)
+    (left,) = folder.iterdir()
+    (busy := left.with_stem("tmp_in_use")).mkdir()
+    (users := folder / "tmp_of_the_user").mkdir()
+    for old in (left, users):
+        os.utime(old, (0, 0))
+    cache.write("entry", b"")
+    assert set(folder.iterdir()) == {busy, users, folder / "entry.kernel"}
+
+
 @pytest.mark.slow
 def test_a_warm_start_runs_no_compiler(device):
     code = f"""

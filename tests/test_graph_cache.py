@@ -11,13 +11,16 @@ from functools import partial
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fusecut
 from fusecut.dialects.target import assuming, for_gpu
 from fusecut.frontend.autograd.session import Session
 from fusecut.frontend.cache import key
+from fusecut.pipelines import pipeline
 from fusecut.runtime import cache
 from tests.support import assert_same_call, noise, observing
 
@@ -151,8 +154,8 @@ def test_a_custom_ops_fake_and_backward_are_in_the_key(device):
     assert [status_of(fn, pair(device)) for _ in range(2)] == ["stored", "loaded"]
     triple.register_autograd(lambda ctx, gradient: gradient * 4)
     assert status_of(fn, pair(device)) == "stored"
-    triple.register_fake(lambda x: x.new_empty(x.shape))
-    assert status_of(fn, pair(device)) == "stored"
+    triple.register_fake(lambda x: x.new_empty(x.shape))  # which gives the same trace
+    assert status_of(fn, pair(device)) == "loaded"
 
 
 SCALE = 2
@@ -181,15 +184,69 @@ def reads_the_environment(x):
     return x * int(os.environ.get("GRAPH_CACHE_SCALE", "2"))
 
 
-def test_what_cannot_be_keyed_is_not_cached_and_explain_says_why(monkeypatch):
+def test_a_graph_with_unseen_code_is_traced_again_and_explain_says_why(monkeypatch):
     def fn(x, y):
         return gated(reads_the_environment(x), y)
 
-    assert status_of(fn, pair("cpu")).startswith("not cached")
+    assert status_of(fn, pair("cpu")) == "stored"
+    with patched(pipeline.PassRunner, "__init__", None):
+        assert status_of(fn, pair("cpu")) == "loaded"
     monkeypatch.setenv("GRAPH_CACHE_SCALE", "3")
-    assert status_of(fn, pair("cpu")).startswith("not cached")
+    assert status_of(fn, pair("cpu")) == "stored"
     text = " ".join(str(fusecut.explain(fn, *pair("cpu")())).split())
-    assert "`reads_the_environment`, which reads the environment" in text
+    assert "traces it first, because it runs `reads_the_environment`" in text
+
+
+@contextmanager
+def mock_ranks(rank, count):
+    """A process group that opens no connection."""
+    dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=count)
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        lambda ctx, gradient: gradient * (torch.arange(4) == dist.get_rank())[:, None],
+        lambda ctx, gradient: gradient / dist.get_world_size(),
+    ],
+    ids=["rank", "world size"],
+)
+def test_ranks_and_restarted_jobs_get_their_own_code(derivative):
+    triple.register_fake(lambda x: torch.empty_like(x))
+    triple.register_autograd(derivative)
+    statuses = []
+    for rank, count in [(0, 2), (1, 4), (0, 2)]:
+        with mock_ranks(rank, count):
+            statuses.append(status_of(lambda x, y: gated(triple(x), y), pair("cpu")))
+    assert statuses == ["stored", "stored", "loaded"]
+
+
+def test_a_loaded_trace_takes_the_constants_of_this_process():
+    table = {}
+    lookup = torch.compiler.allow_in_graph(lambda x: x * torch.tensor(table["row"]))
+    for expected, table["row"] in [("stored", [1.0] * 6), ("loaded", [2.0] * 6)]:
+        assert status_of(lambda x, y: gated(lookup(x), y), pair("cpu")) == expected
+
+
+@pytest.mark.parametrize("how", ["function", "kernel"])
+def test_a_replacement_of_what_pytorch_calls_is_traced(how, monkeypatch):
+    def fn(x, y):
+        return gated(F.softmin(x, -1), y)
+
+    assert status_of(fn, pair("cpu")) == "stored"
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        if how == "function":
+            monkeypatch.setattr(Tensor, "softmax", lambda x, dim: x.sigmoid())
+        else:
+            library.impl("softmax.int", lambda x, dim, dtype=None: x.sigmoid(), "AutogradCPU")
+        with observing() as observed:
+            torch.compiler.reset()
+            fusecut.compile(fn)(*pair("cpu")())
+    assert "not PyTorch's own" in observed.record.graphs[0].notes["why_traced"]
 
 
 @torch.compiler.allow_in_graph

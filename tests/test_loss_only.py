@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections import UserDict
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -42,6 +43,57 @@ def test_other_tensors_are_none_only_while_training(kind, device):
     assert observed.launches
     with torch.no_grad():
         torch.testing.assert_close(field(compiled(x), "states")[0], x.cos())
+
+
+class Halving:
+    def __post_init__(self):
+        object.__setattr__(self, "loss", self.loss / 2)
+
+
+@dataclass
+class Plain(Halving, Fields):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class Frozen(Halving):
+    loss: object
+    states: object
+    name: object
+
+
+@dataclass
+class Output(transformers.utils.ModelOutput):
+    loss: object = None
+    states: object = None
+    name: object = None
+
+    def __post_init__(self):
+        self.loss = self.loss / 2
+        super().__post_init__()
+
+
+class Items(dict):
+    def __init__(self, loss, **others):
+        super().__init__(loss=loss / 2, **others)
+
+
+class Wrapped(UserDict):
+    def __init__(self, loss, **others):
+        self.data = {"loss": loss / 2, **others}
+
+
+@pytest.mark.parametrize("kind", [Plain, Frozen, Output, Items, Wrapped])
+def test_no_constructor_runs_twice(kind):
+    def fn(x):
+        return kind(loss=x.sin().sum(), states=x.cos(), name="kept")
+
+    x = noise("cpu", 4, grad=True)
+    result = fusecut.compile(fn, loss_only=True, fullgraph=True)(x)
+    field = kind.get if kind in (Items, Wrapped) else getattr
+    assert type(result) is kind and [field(result, name) for name in ("states", "name")] == [None, "kept"]
+    torch.testing.assert_close(field(result, "loss"), x.sin().sum() / 2)
+    assert kind is not Output or list(result) == ["loss", "name"]
 
 
 def test_training_without_a_loss_is_an_error():

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -123,4 +124,43 @@ def test_bad_calls():
         fusecut.verify(3)
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         fusecut.verify(nn.Linear(4, 4), torch.ones(2, 3))
-    assert "Nothing was compiled" in str(fusecut.verify(lambda x: x.shape, torch.ones(2)))
+    report = fusecut.verify(lambda x: x.shape, torch.ones(2))
+    assert not report.ok and not report.differences and "Nothing was compiled" in str(report)
+    batches = (torch.full((2,), 2.0**number) for number in range(99))
+    with pytest.raises(ValueError, match="two eager runs differ in the outputs"):
+        fusecut.verify(lambda: torch.compiler.disable(next)(batches).sin())
+
+
+def test_a_clipped_step_is_no_alarm(device):
+    model = nn.Sequential(nn.Linear(8, 16, bias=False), nn.GELU(), nn.Linear(16, 4, bias=False)).to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+
+    def step(x):
+        (loss := model(x).square().mean()).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.05)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    report = fusecut.verify(step, noise(device, 8, 8))
+    assert report.ok and report.compared["write"] >= 6, report
+
+
+def planted(x):
+    return x.detach().mean(0) * (5 if torch.compiler.is_compiling() else 1)
+
+
+def test_rebound_and_new_tensors_are_compared_under_the_users_names():
+    model, box = nn.Sequential(nn.Linear(8, 8)), SimpleNamespace(sums={"a": torch.zeros(8)})
+    model[0].register_buffer("mean", torch.zeros(8))
+
+    def fn(x, *, count):
+        y = model(x)
+        model[0].mean = model[0].mean + planted(y)
+        box.sums["a"] += planted(y)
+        box.new = planted(y)
+        count.add_(planted(y))
+        return y.tanh()
+
+    report = fusecut.verify(fn, noise("cpu", 4, 8), count=torch.zeros(8))
+    assert {each.tensor for each in report.differences} == {"model.0.mean", "box.sums['a']", "box.new", "count"}

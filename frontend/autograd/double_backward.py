@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 from torch.autograd.graph import get_gradient_edge
 from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
 
@@ -137,7 +137,10 @@ class _Node(torch.autograd.Function):
         ctx.call, ctx.states = call, {each: each.get_state() for each in map(generator_of, call.drawing)}
         ctx.positions = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
         ctx.others = [None if isinstance(arg, Tensor) else arg for arg in args]
-        ctx.save_for_backward(*(args[at].clone() if at in call.written else args[at] for at in ctx.positions))
+        # Eager's backward need not read data or a buffer, so the caller may change them before it.
+        changing = [at for at in ctx.positions if not (args[at].requires_grad or isinstance(args[at], nn.Parameter))]
+        copies = {at: args[at].clone() for at in {*changing, *call.written} & {*ctx.positions}}
+        ctx.save_for_backward(*(copies.get(at, args[at]) for at in ctx.positions))
         ctx.set_materialize_grads(False)
         with torch.enable_grad():
             ctx.leaves = {at: args[at].detach().requires_grad_() for at in ctx.positions if args[at].requires_grad}

@@ -22,14 +22,13 @@ from fusecut.dialects.mlir.context import compiling
 from fusecut.frontend import progress, record
 from fusecut.frontend.autograd import batched
 from fusecut.frontend.cache import store
-from fusecut.frontend.cache.key import Key
+from fusecut.frontend.cache.key import key_of_ir
 from fusecut.frontend.errors import NotCached
 from fusecut.pipelines.analysis import peak_memory
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.min_cut import regions
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.pipeline import AFTER_THE_CUT, UP_TO_THE_CUT, PassRunner, to_mlir
-from fusecut.runtime import cache as disk
 
 
 @dataclass(frozen=True)
@@ -53,25 +52,31 @@ class Optimized:
         return replace(self, objects=[None if isinstance(each, FakeTensor) else each for each in self.objects])
 
 
-def optimize(module: Module, objects: Sequence[Any], dump: Dump, plain: bool) -> tuple[Optimized, Module]:
-    """`plain` says that autograd's tangents reach backward one for one, so that it can do without some."""
+def prepare(module: Module, objects: Sequence[Any], optional: Collection[int]) -> Optimized:
+    """Marks the tangents that are likely to be absent, and gives all but the passes' results.
+
+    `optional` are the numbers of the tangents that autograd may leave out.
+    """
     tangents = signature.tangents(function := module.functions.get("joint") or module.functions["forward"])
     writes = {node.args[0].root for node in function.nodes if node.target == graph.WRITE_BACK and node.is_backward}
     written = tuple(position for position, arg in enumerate(signature.given(function)) if arg in writes)
-    omits_tangents = plain and all(each.layout and each.layout.opaque is None for each in tangents)
+    omits_tangents = bool(optional) and all(tangents[number].layout.opaque is None for number in optional)
     # Beside a scalar, which is likely the loss, the other results are likely to get no gradient.
-    has_loss = omits_tangents and any(not tangent.layout.rank for tangent in tangents)
-    absent = tuple(number for number, tangent in enumerate(tangents) if has_loss and tangent.layout.rank)
+    has_loss = omits_tangents and any(not tangents[number].layout.rank for number in optional)
+    absent = tuple(number for number in optional if has_loss and tangents[number].layout.rank)
     _mark_absent(tangents, absent)
-    with compiling(), unset_fake_temporarily():
-        runner = PassRunner(to_mlir(module), dump)
-        progress.stage("choosing what to save")
-        runner.run_at_once(UP_TO_THE_CUT)
-        cut = bytecode.of(runner.mlir_module) if omits_tangents and len(tangents) > 1 else None
-        progress.stage("fusing")
-        final = runner.run_at_once(AFTER_THE_CUT)
-        code = bytecode.of(runner.mlir_module)
-    return Optimized(code, cut, objects, len(tangents), omits_tangents, absent, written), final
+    return Optimized(b"", None, objects, len(tangents), omits_tangents, absent, written)
+
+
+def optimize(prepared: Optimized, mlir_module: Any, dump: Dump) -> tuple[Optimized, Module]:
+    """Call it inside `compiling()`."""
+    runner = PassRunner(mlir_module, dump)
+    progress.stage("choosing what to save")
+    runner.run_at_once(UP_TO_THE_CUT)
+    cut = bytecode.of(mlir_module) if prepared.omits_tangents and prepared.tangents > 1 else None
+    progress.stage("fusing")
+    final = runner.run_at_once(AFTER_THE_CUT)
+    return replace(prepared, final=bytecode.of(mlir_module), cut=cut), final
 
 
 class Executable:
@@ -82,8 +87,8 @@ class Executable:
     # The split around CUDA graphs is for one set of tangents. The first backward shows which, and may need another.
     _until_backward: Options | None = None
 
-    def __init__(self, optimized: Optimized, final: Module, dump: Dump, key: Key | None) -> None:
-        self.optimized, self.dump, self.key = optimized, dump, key
+    def __init__(self, optimized: Optimized, final: Module, dump: Dump) -> None:
+        self.optimized, self.dump = optimized, dump
         self.tangents, self.omits_tangents = optimized.tangents, optimized.omits_tangents
         progress.stage("generating kernels")
         self.compiled = self._build(final, dump)
@@ -127,7 +132,7 @@ class Executable:
     def _without(self, absent: tuple[int, ...], dump: Dump) -> Module:
         """The final IR of backward for other absent tangents. The cut's own hash names it in the cache."""
         assert self.optimized.cut
-        key = self.key and Key(disk.key(self.key.name, disk.digest(self.optimized.cut), str(absent)), ())
+        key = None if dump.folder else key_of_ir(self.optimized.cut, absent)
         if key and (stored := store.read(key)):
             return bytecode.parse(stored)
         cut = bytecode.parse(self.optimized.cut)

@@ -12,27 +12,41 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from fusecut.frontend.autograd.batched import is_batched
+from fusecut.frontend.autograd.flattened import Flattened
 from fusecut.frontend.rewrites.tracing_limits import warn_once
 
 _NEEDS_OPTION = "double backward through compiled code needs `fusecut.compile(..., double_backward=True)`"
 
 
 def watching_results(
-    compiled: Callable[..., Any], omits_tangents: bool, used_inside: Sequence[int]
+    compiled: Callable[..., Any],
+    inputs: Sequence[Any],
+    omits_tangents: bool,
+    used_inside: Sequence[int],
+    flattened: Flattened | None,
 ) -> Callable[..., Any]:
     """Has autograd pass None, not zeros, for a result that gets no gradient, and warns of hooks that will miss some.
 
     `used_inside` are the positions of the results that the graph itself computes with.
     """
+    may_have_history = [
+        position
+        for position, each in enumerate(inputs)
+        if getattr(each, "requires_grad", False) and not isinstance(each, torch.nn.Parameter)
+    ]
 
     def run(*args: Any) -> Any:
+        history = _history_of([args[position] for position in may_have_history if not args[position].is_leaf])
         first = torch.autograd._get_sequence_nr()
         results = compiled(*args)
         if (node := _node_behind(results, first) or _node_behind(args, first)) is not None:
+            node.history = history
             if not hasattr(node._forward_cls, "usual_backward"):
-                _refuse_double_backward(node._forward_cls)
+                _replace_backward(node._forward_cls, flattened if omits_tangents else None)
             if omits_tangents:
                 node.set_materialize_grads(False)
+                if flattened:
+                    flattened.note_results(node, results)
             if used_inside:
                 node.register_prehook(partial(_warn_of_hooks, [weakref.ref(results[n]) for n in used_inside]))
         return results
@@ -68,24 +82,35 @@ def _is_pytorchs(hook: Any) -> bool:
     return str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("torch.")
 
 
-def _refuse_double_backward(function: Any) -> None:
-    """PyTorch's error does not name our option, and torch 2.11 gives none unless a saved tensor has a history."""
-    function.usual_backward = usual = function.backward
+def _replace_backward(function: Any, flattened: Flattened | None) -> None:
+    """It refuses a second derivative. PyTorch's error does not name our option, and often does not come."""
+    function.usual_backward = function.backward
+    usual = partial(flattened.outside, function.backward) if flattened else function.backward
 
     @torch.compiler.disable
     def backward(ctx: Any, *tangents: Any) -> Any:
-        # Newer releases pass one list. Batched gradients would not keep the node that raises later.
-        if torch.is_grad_enabled() and any(map(is_batched, tree_leaves(tangents))):
+        if not torch.is_grad_enabled():
+            return usual(ctx, *tangents)
+        given = [each for each in tree_leaves(tangents) if isinstance(each, Tensor)]  # newer releases pass one list
+        if any(map(is_batched, given)):  # they would not keep the node that raises later
             raise RuntimeError(_NEEDS_OPTION)
-        gradients = usual(ctx, *tangents)
-        return _Final.apply(torch.empty(0, requires_grad=True), *gradients) if torch.is_grad_enabled() else gradients
+        leaves = [node.variable for node, _ in ctx.next_functions if hasattr(node, "variable")]
+        return _Final.apply(usual(ctx, *tangents), *getattr(ctx, "history", ()), *leaves, *given)
 
     function.backward = staticmethod(backward)
 
 
+def _history_of(tensors: Sequence[Tensor]) -> tuple:
+    """Stands for them as a cause of the gradients, and does not keep their elements alive.
+
+    Autograd runs only the nodes on a way to what it is asked for, and takes the gradient for zero if there is none.
+    """
+    return _Final.apply([torch.empty(0, device="cpu")], *tensors) if tensors else ()
+
+
 class _Final(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, anchor: Tensor, *gradients: Tensor | None) -> tuple:
+    def forward(ctx: Any, gradients: Sequence[Tensor | None], *causes: Tensor) -> tuple:
         return tuple(None if each is None else each.detach() for each in gradients)
 
     @staticmethod

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import operator
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -16,25 +18,27 @@ from torch._functorch._aot_autograd.descriptors import (
     InputMutationAOTOutput,
     PlainAOTInput,
     SyntheticBaseAOTInput,
-    TangentAOTInput,
     ViewBaseAOTInput,
 )
 from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import graph, signature
-from fusecut.dialects.ir.graph import Graph, Value
+from fusecut.dialects.ir.graph import Graph, Module, Value
 from fusecut.dialects.mlir import bytecode
+from fusecut.dialects.mlir.context import compiling
 from fusecut.dialects.target import Target
 from fusecut.frontend import progress
 from fusecut.frontend.autograd import stub_graphs, tracing, wrappers
-from fusecut.frontend.autograd.executable import Executable, optimize
+from fusecut.frontend.autograd.executable import Executable, optimize, prepare
+from fusecut.frontend.autograd.flattened import Flattened
 from fusecut.frontend.autograd.results import watching_results
 from fusecut.frontend.cache import store
 from fusecut.frontend.cache.entry import Entry, Guards, Restart
-from fusecut.frontend.cache.key import Key, key_of
-from fusecut.frontend.errors import NotCached, Uncompilable
+from fusecut.frontend.cache.key import key_of, key_of_ir
+from fusecut.frontend.errors import NotCached, Uncompilable, Unseen
 from fusecut.frontend.importer.fake_values import Examples, storage_of
 from fusecut.frontend.importer.importer import import_module
 from fusecut.frontend.importer.joint_graph import is_tangent
@@ -46,6 +50,7 @@ from fusecut.frontend.rewrites.pipeline import with_eagers_aliases
 from fusecut.frontend.rewrites.tracing_limits import results_used_inside
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.options import Options
+from fusecut.pipelines.pipeline import to_mlir
 
 
 class Session:
@@ -66,30 +71,35 @@ class Session:
         # The positions of the inputs that the graph may write.
         self.written: set[int] = set()
         self.executable: Executable | None = None
+        self.flattened: Flattened | None = None
         self.is_traced = self.is_joint = False
-        self.key: Key | None = None
-        # Which layers were traced once.
-        self.shared = ""
+        self.key: str | None = None
+        # For `explain`: what the cache did, why each process must trace the graph, and which layers were traced once.
+        self.status = self.why_traced = self.shared = ""
 
     def compile(self, original: GraphModule) -> Callable[..., Any]:
         """Raises Uncompilable. `original` is the graph as Dynamo made it."""
         hazards.check_before_tracing(self.gm, self.example_inputs)
         writes_scalars = hazards.protect_scalar_writes(self.gm)
         guards = Guards(shape_env := getattr(detect_fake_mode(self.example_inputs), "shape_env", None))
-        status = ""
         try:
             if self.dump.folder:
-                raise NotCached("`FUSECUT_DUMP` is set")
-            self.key = key_of(self.gm, self.example_inputs, shape_env, self.options, self.target, str(self.planned))
-        except NotCached as reason:
-            status = f"not cached: {reason}"
+                self.status = "not cached: `FUSECUT_DUMP` is set"
+            else:
+                settings = self.options, self.target, str(self.planned)
+                self.key = key_of(self.gm, self.example_inputs, shape_env, *settings)
+        except Unseen as reason:
+            self.why_traced = str(reason)
         try:
             if self.key and (entry := store.read(self.key)):
-                compiled, status = self.load(entry, guards), "loaded"
+                compiled, self.status = self.load(entry, guards), "loaded"
             else:
                 compiled, built = self.trace(original)
                 self.shared = self.layers.summary()
-                status = self.store(built, guards) if self.key and self.executable else status
+                if self.key and (made := self.executable):
+                    with self.storing():
+                        optimized, added = made.optimized.without_examples(), guards.added()
+                        store.write(self.key, Entry(optimized, built.checked(), self.written, added, self.shared))
         except TensorifyScalarRestartAnalysis:
             if writes_scalars:
                 raise Uncompilable("it writes a 0-d float64 input, and specializes on a Python float") from None
@@ -99,11 +109,12 @@ class Session:
             raise
         if not self.executable:
             return compiled
-        self.executable.compiled.notes.update(cache=status, layers=self.shared)
+        self.executable.compiled.notes.update(cache=self.status, why_traced=self.why_traced, layers=self.shared)
         self.executable.replay_where_it_pays(self.options)
         if not self.executable.tangents:
             return compiled
-        return watching_results(compiled, self.executable.omits_tangents, results_used_inside(original))
+        omits, used_inside = self.executable.omits_tangents, results_used_inside(original)
+        return watching_results(compiled, self.example_inputs, omits, used_inside, self.flattened)
 
     def load(self, entry: Entry | Restart, guards: Guards) -> Callable[..., Any]:
         if isinstance(entry, Restart):
@@ -111,18 +122,32 @@ class Session:
         progress.stage("loading a graph")
         guards.add(entry.guards)
         self.written, self.shared = set(entry.written), entry.layers
-        self.executable = Executable(entry.optimized, bytecode.parse(entry.optimized.final), self.dump, self.key)
+        self.executable = Executable(entry.optimized, bytecode.parse(entry.optimized.final), self.dump)
         self.is_joint = "backward" in self.executable.compiled.programs
         return entry.wrappers.around(self.executable, state_of(self.gm))
 
-    def store(self, built: wrappers.Wrappers, guards: Guards) -> str:
-        assert self.key and self.executable
+    @contextmanager
+    def storing(self) -> Iterator[None]:
         try:
-            optimized = self.executable.optimized.without_examples()
-            store.write(self.key, Entry(optimized, built.checked(), self.written, guards.added(), self.shared))
+            yield
+            self.status = "stored"
         except NotCached as reason:
-            return f"not cached: {reason}"
-        return "stored"
+            self.status = f"not cached: {reason}"
+
+    def optimized(self, module: Module, objects: Sequence[Any], optional: Sequence[int]) -> Executable:
+        """A graph that each process has to trace is looked up by its trace."""
+        prepared = prepare(module, objects, optional)
+        with compiling(), unset_fake_temporarily():
+            mlir_module = to_mlir(module)
+            key = key_of_ir(bytecode.of(mlir_module), prepared.omits_tangents) if self.why_traced else None
+            if key and (stored := store.read(key)):
+                optimized, final, self.status = replace(prepared, **stored), bytecode.parse(stored["final"]), "loaded"
+            else:
+                optimized, final = optimize(prepared, mlir_module, self.dump)
+                if key:
+                    with self.storing():
+                        store.write(key, {"final": optimized.final, "cut": optimized.cut})
+        return Executable(optimized, final, self.dump)
 
     def trace(self, original: GraphModule) -> tuple[Callable[..., Any], wrappers.Wrappers]:
         progress.stage("tracing")
@@ -166,8 +191,7 @@ class Session:
         examples = self.examples_of(gm)
         module = import_module(gm, examples, self.options, self.target)
         self.note_writes(gm, module.functions["forward"])
-        optimized = optimize(module, examples.objects, self.dump, plain=False)
-        self.executable = executable = Executable(*optimized, self.dump, self.key)
+        self.executable = executable = self.optimized(module, examples.objects, optional=())
         return stub_graphs.boxed(lambda args: executable.forward(args))
 
     def partition(
@@ -184,9 +208,10 @@ class Session:
         self.is_joint = True
         self.note_writes(gm, function)
         self.note_roles(list(zip(function.args, placeholders)), static_lifetime_input_indices or ())
-        plain = all(isinstance(node.meta.get("desc"), TangentAOTInput) for node in filter(is_tangent, placeholders))
-        self.executable = Executable(*optimize(module, examples.objects, self.dump, plain), self.dump, self.key)
-        return stub_graphs.halves(gm, self.executable, examples)
+        flattened = Flattened(gm, num_fwd_outputs)
+        self.flattened = flattened if flattened.is_needed else None
+        self.executable = made = self.optimized(module, examples.objects, flattened.optional)
+        return stub_graphs.halves(gm, made, examples, self.flattened.inside if self.flattened else operator.call)
 
     def note_roles(self, arguments: list[tuple[Value, fx.Node]], static: Collection[int]) -> None:
         """`static` are the positions of parameters and buffers among the inputs."""

@@ -18,7 +18,10 @@ from fusecut.frontend.importer.joint_graph import is_tangent, outputs_of
 from fusecut.runtime.replayable import Run
 
 
-def halves(joint: fx.GraphModule, executable: Executable, examples: Examples) -> tuple[fx.GraphModule, fx.GraphModule]:
+def halves(
+    joint: fx.GraphModule, executable: Executable, examples: Examples, around: Callable[[Run, list[Any]], list[Any]]
+) -> tuple[fx.GraphModule, fx.GraphModule]:
+    """`around` calls backward with its arguments."""
     forward = executable.compiled.module.functions["forward"]
     outputs, kept, _ = signature.results(forward)
     count = len(outputs)
@@ -33,7 +36,7 @@ def halves(joint: fx.GraphModule, executable: Executable, examples: Examples) ->
     taken = [saved[position] for position in signature.saved_positions(forward)]
     return (
         _one_call(lambda args: executable.forward(args), primals, [*results[:count], *saved]),
-        _one_call(lambda args: executable.backward(args), taken + tangents, results[count:]),
+        _one_call(lambda args: around(executable.backward, args), taken + tangents, results[count:]),
     )
 
 

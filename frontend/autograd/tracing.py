@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import Any, NoReturn
 
 from torch._dynamo.backends.common import aot_autograd
+from torch._dynamo.exc import RestartAnalysis
 from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 
@@ -55,6 +56,8 @@ def why_untraceable(original: GraphModule, example_inputs: Sequence[Any]) -> str
         aot_autograd(fw_compiler=stop, partition_fn=stop, keep_inference_input_mutations=True)(gm, example_inputs)
     except Traced:
         pass
+    except RestartAnalysis:  # no failure: Dynamo will trace again, with a float as a constant
+        raise
     except Exception as error:
         return f"AOTAutograd cannot trace it: {type(error).__name__}: {error}".partition("\n")[0]
     return None

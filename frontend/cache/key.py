@@ -1,4 +1,4 @@
-"""The key of a graph in the cache: everything that can change what compiling it gives."""
+"""The keys of a graph in the cache. One covers all that can change its trace, and the other the trace itself."""
 
 from __future__ import annotations
 
@@ -8,14 +8,14 @@ from collections.abc import Sequence
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, fx
 from torch._dynamo.symbolic_convert import TensorifyState
 
-from fusecut.frontend.cache.fingerprint import Fingerprint
-from fusecut.frontend.errors import NotCached
+from fusecut.frontend.cache.fingerprint import Fingerprint, check_pytorch_is_unpatched
+from fusecut.frontend.errors import Unseen
 from fusecut.frontend.importer.fake_values import storage_of
 from fusecut.frontend.rewrites.dynamo_graph import example, state_of
 from fusecut.runtime import library_flags
@@ -34,12 +34,6 @@ _FLAGS = (
 )
 
 
-class Key(NamedTuple):
-    name: str
-    # The Triton kernels that the graph may launch. An entry refers to them by position.
-    triton_kernels: Sequence[Any]
-
-
 @cache
 def code_version() -> str:
     """Changes with any edit of fusecut's source, which its version number does not."""
@@ -50,15 +44,26 @@ def code_version() -> str:
     return f"{digest.hexdigest()} {version('torch-mlir')}"
 
 
-def key_of(gm: fx.GraphModule, inputs: Sequence[Any], shape_env: Any, *settings: object) -> Key:
-    """Raises NotCached. `gm` has been rewritten, so it shows what the rewrites read from masks and from the device."""
+def _versions() -> Fingerprint:
+    (made := Fingerprint()).text(code_version(), sys.version, torch.__version__, torch.version.git_version)
+    return made
+
+
+def key_of_ir(bytecode: bytes, *settings: object) -> str:
+    """The passes read nothing but the module."""
+    (made := _versions()).text(hashlib.sha256(bytecode).hexdigest(), *settings)
+    return made.digest()
+
+
+def key_of(gm: fx.GraphModule, inputs: Sequence[Any], shape_env: Any, *settings: object) -> str:
+    """Raises Unseen. `gm` has been rewritten, so it shows what the rewrites read from masks and from the device."""
     if torch._C._are_functorch_transforms_active() or torch._C._len_torch_dispatch_stack():
-        raise NotCached("it is compiled under a `torch.func` transform or a dispatch mode")
+        raise Unseen("it is compiled under a `torch.func` transform or a dispatch mode")
     if isinstance((torch._C._autograd._top_saved_tensors_default_hooks(True) or [None])[0], fx.GraphModule):
-        raise NotCached("saved-tensor hooks may be traced into it")
-    made = Fingerprint()
-    made.text(code_version(), sys.version, torch.__version__, torch.version.git_version, *settings)
-    made.text(*library_flags.current(), *(read() for read in _FLAGS))
+        raise Unseen("saved-tensor hooks may be traced into it")
+    check_pytorch_is_unpatched()
+    made = _versions()
+    made.text(*settings, *library_flags.current(), *(read() for read in _FLAGS))
     made.text(*((torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")))
     for config in (torch._functorch.config, torch.fx.experimental._config):
         made.text(sorted(config.save_config_portable().items()))
@@ -74,7 +79,7 @@ def key_of(gm: fx.GraphModule, inputs: Sequence[Any], shape_env: Any, *settings:
         asserted = (each for found in shape_env.deferred_runtime_asserts.values() for each in found)
         made.text(*(str(guard.expr) for guard in (*shape_env.guards, *asserted)))
         made.text(sorted(TensorifyState.force_specializations))
-    return Key(made.digest(), made.triton_kernels)
+    return made.digest()
 
 
 def _add_inputs(made: Fingerprint, placeholders: Sequence[fx.Node | None], inputs: Sequence[Any]) -> None:
@@ -85,7 +90,7 @@ def _add_inputs(made: Fingerprint, placeholders: Sequence[fx.Node | None], input
             made.add(given)
             continue
         if type(given) not in _PLAIN_TENSORS or storage_of(given) is None:
-            raise NotCached(f"it takes a `{type(given).__qualname__}` that is not a plain strided tensor")
+            raise Unseen(f"it takes a `{type(given).__qualname__}` that is not a plain strided tensor")
         traced = example(node) if isinstance(example(node), Tensor) else given
         for each in (given, traced):
             made.add((tuple(each.shape), each.stride(), each.storage_offset(), each.dtype, each.device))

@@ -11,8 +11,6 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 from fusecut.dialects.ir.graph import overload_named
-from fusecut.frontend.cache.fingerprint import is_triton_kernel
-from fusecut.frontend.cache.key import Key
 from fusecut.frontend.errors import NotCached
 from fusecut.runtime import cache as disk
 
@@ -24,48 +22,36 @@ def _higher_order_op(name: str) -> Any:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, file: io.BytesIO, key: Key) -> None:
-        super().__init__(file, pickle.HIGHEST_PROTOCOL)
-        self.kernels = {id(kernel): position for position, kernel in enumerate(key.triton_kernels)}
-
-    def persistent_id(self, thing: Any) -> int | None:
-        return self.kernels.get(id(thing))
-
     def reducer_override(self, thing: Any) -> Any:
         if isinstance(thing, torch._ops.OpOverload):
             return overload_named, (str(thing),)
         if isinstance(thing, torch._ops.HigherOrderOperator):
             return _higher_order_op, (thing.name(),)
-        if isinstance(thing, _OF_ONE_PROCESS) or is_triton_kernel(thing):
+        if isinstance(thing, _OF_ONE_PROCESS):
             raise NotCached(f"its program holds a `{type(thing).__qualname__}`, which cannot be stored")
         return NotImplemented
 
 
-def write(key: Key, entry: Any) -> None:
+def write(key: str, entry: Any) -> None:
     """Raises NotCached."""
     file = io.BytesIO()
     try:
         with unset_fake_temporarily():
-            _Pickler(file, key).dump(entry)
+            _Pickler(file, pickle.HIGHEST_PROTOCOL).dump(entry)
     except (pickle.PicklingError, AttributeError, TypeError) as error:  # a local function gives the second
         raise NotCached(f"its program cannot be stored: {error}") from None
     if file.tell() > disk.MAX_BYTES // 16:
         raise NotCached("it would take more than a sixteenth of the cache")
-    if not disk.write(key.name, file.getvalue()):
+    if not disk.write(key, file.getvalue()):
         raise NotCached("the cache cannot be written")
 
 
-def read(key: Key) -> Any:
+def read(key: str) -> Any:
     """None if there is no such entry, or it is damaged, or it names an op or a function that this process lacks."""
-    if (content := disk.read(key.name)) is None:
+    if (content := disk.read(key)) is None:
         return None
-
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, position: int) -> Any:
-            return key.triton_kernels[position]
-
     try:
         with unset_fake_temporarily():
-            return Unpickler(io.BytesIO(content)).load()
+            return pickle.loads(content)
     except (AttributeError, ImportError):
         return None

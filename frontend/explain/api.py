@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from fusecut.frontend import record
 from fusecut.frontend.backend import backend
@@ -35,7 +35,11 @@ def explain(fn_or_module: Any, /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(f"fusecut.explain takes a function or a module, not {type(fn_or_module).__name__}")
     fn, options, _ = dynamo.unwrapped(fn_or_module)
     earlier, first = dynamo.guard_failures(), dynamo.count_breaks()
-    with record.recording() as recorded, _on_trial(fn_or_module, args, kwargs) as (call, traced), EagerOps() as eager:
+    with (
+        record.recording() as recorded,
+        _on_trial(fn_or_module, args, kwargs) as (call, traced, _),
+        EagerOps() as eager,
+    ):
         call()
     breaks, settings = dynamo.breaks_since(first), Options.of(**options)
     graphs = [findings(compiled, settings) for compiled in recorded.graphs]
@@ -54,14 +58,15 @@ def explain(fn_or_module: Any, /, *args: Any, **kwargs: Any) -> Report:
 @contextmanager
 def _on_trial(
     given: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> Iterator[tuple[Callable[[], Any], set[CodeType]]]:
+) -> Iterator[tuple[Callable[[], Any], set[CodeType], snapshot.Snapshot]]:
     """The call, compiled afresh, and the code that Dynamo has traced for it. Its effects are undone afterwards."""
     fn, options, dynamic = dynamo.unwrapped(given)
     traced: set[CodeType] = set()
-    with snapshot.restoring() as state:
+    args, kwargs = list(args), dict(kwargs)
+    with snapshot.restoring(fn, args, kwargs) as state:
 
         def compiler(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
-            state.keep(tuple(example_inputs))  # Dynamo finds tensors that nothing else leads to
+            state.keep_inputs(gm, example_inputs)
             traced.update(TracingContext.get_traced_code() or ())
             with record.recording() as recorded:
                 compiled = backend(gm, example_inputs, options | {"cuda_graphs": False})
@@ -72,20 +77,16 @@ def _on_trial(
 
             return compiled if recorded.reasons else run
 
-        state.keep((args, kwargs), any_object=True)
-        state.keep_callable(fn)
+        state.start_run()
         with dynamo.compiled_afresh(fn, compiler, dynamic, dynamo.is_skipped_in_place(given)) as compiled:
-            yield partial(compiled, *args, **kwargs), traced
+            yield partial(compiled, *args, **kwargs), traced, state
 
 
 def _measure(given: Any, args: Sequence[Any], kwargs: Mapping[str, Any], steps: int) -> list[Timing]:
     def step() -> None:
         results = [each for each in tree_leaves(call()) if isinstance(each, Tensor) and each.grad_fn is not None]
         roots = [each for each in results if each.dim() == 0] or results
-        if roots:
-            torch.autograd.backward(roots, list(map(torch.ones_like, roots)))
+        state.backward(roots, list(map(torch.ones_like, roots)))
 
-    # Backward must end at the arguments, and not run on into what made them.
-    args, kwargs = tree_map_only(Tensor, lambda x: x.detach().requires_grad_() if x.grad_fn else x, (args, kwargs))
-    with _on_trial(given, args, kwargs) as (call, _):
+    with _on_trial(given, args, kwargs) as (call, _, state):
         return timings(step, steps)

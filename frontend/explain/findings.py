@@ -72,6 +72,8 @@ class GraphReport:
     saved_bytes: int
     # `loaded`, `stored`, or `not cached` with the reason. And which repeated layers were traced once, if any.
     cache: str = ""
+    # Why each process traces the graph before it can look it up, if it has to.
+    why_traced: str = ""
     layers: str = ""
     # Empty on the CPU, and where a CUDA graph is tried.
     why_not_replayed: str = ""

@@ -55,7 +55,8 @@ def short(op: str) -> str:
 
 
 def notes(graph: GraphReport) -> list[str]:
-    return [f"Cache: {graph.cache}", *[f"Repeated layers: {graph.layers}"] * bool(graph.layers)]
+    traced = f". Each process traces it first, because {graph.why_traced}" * bool(graph.why_traced)
+    return [f"Cache: {graph.cache}{traced}", *[f"Repeated layers: {graph.layers}"] * bool(graph.layers)]
 
 
 def tables(graph: GraphReport) -> list[Table]:

@@ -84,6 +84,8 @@ class Decomposer:
         if self.options.fuse_single_ops or op in decompositions.WORTHWHILE_ALONE:
             return False
         layouts = [leaf.layout for leaf in leaves(args) if isinstance(leaf, Value)]
+        if "norm_backward" in str(op) and len({each.dtype for each in layouts}) > 1 and not layouts[0].is_cuda:
+            return False  # tracing gives the statistics the input's dtype, which the CPU's kernel refuses
         return not any(each.is_cuda and expr.example(each.numel) >= MIN_SINGLE_OP_ELEMENTS for each in layouts)
 
     def _trace(self, op: Any, rule: Callable[..., Any], args: list[Any], example: Any) -> Graph | None:

@@ -17,8 +17,6 @@ from fusecut.dialects.ir.graph import Value
 from fusecut.frontend.errors import Uncompilable
 from fusecut.frontend.importer.builder import Appender, strided_view
 
-_TABLE = triton_kernel_wrap.kernel_side_table
-
 
 def emit(builder: Appender, target: Any, args: list[Any], kwargs: dict[str, Any], example: Any) -> Any:
     if target is auto_functionalize.auto_functionalized and _is_plain_op(args[0]):
@@ -152,29 +150,16 @@ def _window_of(bases: list[torch.Tensor], where: Any) -> Any:
     return strided_view(bases[where[0]], *where[1:]) if len(where) > 1 else bases[where[0]]
 
 
-class _TritonLaunch:
-    """PyTorch names a kernel and its constants by their numbers in a table, which are not another process's."""
-
-    def __init__(self, kernel: Any, constants: dict[str, Any], written: list[str]) -> None:
-        self.described, self.written = (kernel, constants, written), written
-        self.numbers = {
-            "kernel_idx": _TABLE.add_kernel(kernel),
-            "constant_args_idx": _TABLE.add_constant_args(constants),
-        }
-
-    def __reduce__(self) -> tuple:
-        return _TritonLaunch, self.described
-
-    def __call__(self, tensors: list[torch.Tensor], launch: dict[str, Any]) -> Any:
-        arguments = launch["kwargs"] | dict(zip(self.written, tensors))
-        triton_kernel_wrap.triton_kernel_wrapper_mutation(**launch | self.numbers | {"kwargs": arguments})
-        return tensors
+def _launch(written: list[str], tensors: list[torch.Tensor], launch: dict[str, Any]) -> Any:
+    arguments = launch["kwargs"] | dict(zip(written, tensors))
+    triton_kernel_wrap.triton_kernel_wrapper_mutation(**launch | {"kwargs": arguments})
+    return tensors
 
 
 def _triton_kernel(builder: Appender, kwargs: dict[str, Any], example: dict[str, torch.Tensor]) -> Any:
     del kwargs["tensors_to_clone"]
     written = [kwargs["kwargs"].pop(name) for name in example]
-    kernel = _TABLE.get_kernel(kwargs["kernel_idx"])
-    launch = _TritonLaunch(kernel, _TABLE.get_constant_args(kwargs["constant_args_idx"]), list(example))
+    kernel = triton_kernel_wrap.kernel_side_table.get_kernel(kwargs["kernel_idx"])
+    launch = partial(_launch, list(example))
     name = getattr(kernel, "__name__", None) or getattr(kernel.fn, "__name__", "kernel")
     return _updating(builder, launch, written, kwargs, dict(example), f"triton.{name}", capturable=True)

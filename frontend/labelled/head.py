@@ -93,8 +93,8 @@ def head_of(loss: fx.Node, effects: Effects) -> Head:
     uses = tree_leaves([(node.args, node.kwargs) for node in head.nodes])
     if any(sum(use is each for use in uses) > 1 for each in (head.hidden, head.labels)):
         raise Refused("all rows of the hidden states or the labels are needed")
-    if example(argument(path[0], 1, "weight")).dim() != 2 or example(head.hidden).dim() < 2:
-        raise Refused("the linear layer has no weight matrix")
+    if example(head.hidden).dim() < 2:
+        raise Refused("the linear layer takes one row")
     return head
 
 

@@ -18,7 +18,6 @@ import torch
 from torch import fx
 
 from fusecut.frontend.cache.fingerprint import Fingerprint
-from fusecut.frontend.errors import NotCached
 from fusecut.frontend.importer.fake_values import storage_of
 from fusecut.frontend.importer.sources import source_of
 from fusecut.frontend.rewrites import modes
@@ -117,14 +116,16 @@ def _is_repeatable(node: fx.Node) -> bool:
     return known_writes(node) is not None or _is_ours(node) or modes.is_known(node)
 
 
+class _InThisProcess(Fingerprint):
+    def unseen(self, thing: Any) -> None:
+        self.text(id(thing))
+
+
 def _identity(thing: Any) -> Any:
     """Each layer has subgraphs and closures of its own."""
     if not isinstance(thing, fx.GraphModule) and not (isinstance(thing, types.FunctionType) and thing.__closure__):
         return thing
-    try:
-        (made := Fingerprint()).add(thing)
-    except NotCached:
-        return thing
+    (made := _InThisProcess()).add(thing)
     return made.digest()
 
 

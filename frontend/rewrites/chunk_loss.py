@@ -53,8 +53,6 @@ def _rewrite(loss: fx.Node, effects: Effects) -> None:
         raise Refused("an operand of the linear layer may be written before the loss")
     if not all(is_plain(example(node)) for node in operands):
         raise Refused("an operand of the linear layer is not an ordinary tensor")
-    if example(weight).dim() != 2 or (bias is not None and example(bias).dim() != 1):
-        raise Refused("the linear layer has no weight matrix with a bias for each row")
     if (dtype := example(linear).dtype) == torch.float16:
         raise Refused("in float16 the gradients need the loss scale, which is not known until backward")
     if chunk_sizes.count(example(logits), dtype.itemsize) < 2:

@@ -20,7 +20,7 @@ from fusecut.frontend.rewrites.chunked_chain import Chunked
 from fusecut.frontend.rewrites.context import Context
 from fusecut.frontend.rewrites.dynamo_graph import argument, example, is_plain, op_name
 from fusecut.frontend.rewrites.effects import Effects
-from fusecut.frontend.rewrites.row_chains import Chain, chain_of
+from fusecut.frontend.rewrites.row_chains import Chain, chain_of, is_alike_for_all_rows
 
 
 def run(gm: fx.GraphModule, context: Context) -> None:
@@ -39,12 +39,13 @@ def run(gm: fx.GraphModule, context: Context) -> None:
 def _is_source(node: fx.Node) -> bool:
     if op_name(node) != "linear" or not all(is_plain(example(each)) for each in (node, *node.all_input_nodes)):
         return False
-    return _chunks(node) > 1
+    is_squared = argument(node, 0, "input") is argument(node, 1, "weight")
+    return is_alike_for_all_rows(node) and not is_squared and _chunks(node) > 1
 
 
 def _chunks(linear: fx.Node) -> int:
     logits, weight = example(linear), example(argument(linear, 1, "weight"))
-    return chunk_sizes.count(logits, logits.itemsize, weight) if logits.dim() > 1 and weight.dim() == 2 else 1
+    return chunk_sizes.count(logits, logits.itemsize, weight) if logits.dim() > 1 else 1
 
 
 def _place(chain: Chain, gm: fx.GraphModule) -> fx.Node:

@@ -59,16 +59,22 @@ class _ChunkedLoss(torch.autograd.Function):
                 d_weight = _plus(d_weight, (d_logits.t() @ x).to(wide))
             if wanted[2]:
                 d_bias = _plus(d_bias, d_logits.sum(0, dtype=wide))
-        count = is_counted.sum().to(wide) if is_mean else hidden.new_ones((), dtype=wide)
-        ctx.save_for_backward(count, torch.cat(d_hidden) if d_hidden else None, d_weight, d_bias)
-        return (torch.stack(losses).sum() / count).to(result_dtype)
+        count = is_counted.sum().to(wide)
+        ctx.is_mean = is_mean
+        ctx.save_for_backward(count, is_counted, torch.cat(d_hidden) if d_hidden else None, d_weight, d_bias)
+        total = torch.stack(losses).sum()
+        return (total / count if is_mean else total).to(result_dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        count, *gradients = ctx.saved_tensors
-        # With every label ignored the loss is NaN, but eager's gradients are zero.
-        scale = grad.to(count.dtype) / count.clamp(min=1)
-        scaled = [g if g is None else (g.to(scale.dtype) * scale).to(dtype) for g, dtype in zip(gradients, ctx.dtypes)]
+        count, is_counted, *gradients = ctx.saved_tensors
+        scale = grad.to(count.dtype) / (count if ctx.is_mean else 1)
+        # Eager gives an ignored row zeros, also where the loss was divided by a count of 0.
+        scales = scale.where(is_counted[:, None], 0), *[scale.where(count > 0, 0)] * 2
+        scaled = [
+            gradient if gradient is None else (gradient.to(scale.dtype) * factor).to(dtype)
+            for gradient, factor, dtype in zip(gradients, scales, ctx.dtypes)
+        ]
         return *scaled, *[None] * 8
 
 

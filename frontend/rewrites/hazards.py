@@ -26,6 +26,7 @@ from fusecut.frontend.rewrites.effects import IN_PLACE_OPERATORS, Effects, setti
 from fusecut.frontend.rewrites.overlap import overlap, span
 
 _DETACHING = ("detach", "_get_data_attr")
+_ASSIGN_DATA = ("_lower_version_count_by_1", "shallow_copy_data_")
 _UNIQUE = ("unique", "unique_consecutive", "unique_dim", "unique_dim_consecutive")
 _VIEW_SCATTERS = ("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter")
 _STRIDED_READS = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")
@@ -142,9 +143,11 @@ def _overlaps_in_part(first: torch.Tensor, second: torch.Tensor) -> bool:
 
 
 def check_traced_ops(gm: GraphModule) -> None:
-    """Ops that tracing describes wrongly: by a formula that rounds otherwise, or with a result of another shape."""
+    """Ops that tracing describes wrongly: with another rounding, shape or history."""
     for node in gm.graph.nodes:
         name = _op(node)
+        if name in _ASSIGN_DATA:  # the tensor would lose its gradient, and recomputed ops would see the new elements
+            raise Uncompilable("it assigns to a tensor's `.data`")
         if name in _UNIQUE and any(type(arg) is int and arg == -1 for arg in (*node.args, node.kwargs.get("dim"))):
             raise Uncompilable("it finds unique slices along dimension -1")
         blends = name in _BLENDING_OPS or (

@@ -62,6 +62,11 @@ def reduction_of(loss: fx.Node) -> str | None:
     return None if is_legacy else argument(loss, 6, "reduction", "mean")
 
 
+def is_alike_for_all_rows(linear: fx.Node) -> bool:
+    weight, bias = (example(argument(linear, *place)) for place in ((1, "weight"), (2, "bias")))
+    return weight.dim() == 2 and (bias is None or bias.dim() <= 1)
+
+
 def path_from_linear(logits: fx.Node, effects: Effects, with_soft_caps: bool = False) -> list[fx.Node]:
     """The ops from a linear layer to `logits`, which may only slice rows and then reshape. Raises Refused."""
     path = [logits]
@@ -70,6 +75,8 @@ def path_from_linear(logits: fx.Node, effects: Effects, with_soft_caps: bool = F
         if len(node.users) != 1 or effects.is_written(node):
             raise Refused("something other than the loss reads, returns or writes the logits")
         if name == "linear":
+            if not is_alike_for_all_rows(node):
+                raise Refused("the linear layer has no weight matrix, or its bias is not the same for all rows")
             return path
         if not node.args or not is_plain(source := example(node.args[0])) or value.dim() < 2:
             break
@@ -143,11 +150,13 @@ def _drops_columns(node: fx.Node) -> bool:
 
 def is_by_row(node: fx.Node, operand: fx.Node) -> bool:
     """Whether an operand has a value for each row, where others are the same for all."""
+    if not is_plain(example(operand)):
+        return False
     if (name := op_name(node)) == "linear":
         return operand is argument(node, 0, "input")
     if name in ("cross_entropy", "nll_loss"):
         return operand is not argument(node, 2, "weight")
-    return is_plain(example(operand)) and example(operand).dim() > 1
+    return example(operand).dim() > 1
 
 
 def _treats_rows_alone(node: fx.Node, inside: Collection[fx.Node]) -> bool:

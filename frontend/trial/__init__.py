@@ -1,1 +1,1 @@
-"""Runs one call apart from what the user has compiled, and undoes its effects: for `explain` and `verify`."""
+"""Runs one call apart from what the user has compiled, and leaves no trace: for `explain` and `verify`."""

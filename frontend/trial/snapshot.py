@@ -1,119 +1,228 @@
-"""Undoes what a call does to its module, its arguments and the random generators."""
+"""A copy of all the state that a call can reach. Each run starts from it, and the caller gets it back.
+
+The objects themselves stay, since reducers, weak references and tables by `id` would still lead to them from clones.
+The elements of tensors are copied to host memory, as a second model may not fit on the device.
+"""
 
 from __future__ import annotations
 
-import inspect
+import copy
 import random
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import numpy
 import torch
-from torch import Tensor
+from torch import Tensor, fx
+from torch._dynamo.source import is_from_global_source
 from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
+from torch.nn.parameter import is_lazy
+
+from fusecut.frontend.trial.places import Contents, Place, walk
+
+
+class Kept:
+    """One tensor. If it has a history, runs get a stand-in, or their backward would use up the caller's graph."""
+
+    def __init__(self, tensor: Tensor, name: str | None) -> None:
+        self.tensor = self.now = self.leaf = tensor
+        self.name, self.kind, self.data = name, type(tensor), _plain_data(tensor)
+        self.requires_grad, self.is_leaf = tensor.requires_grad, tensor.is_leaf
+        self.grad = tensor.grad if tensor.is_leaf else None
+        self.version = None if is_lazy(tensor) or tensor.is_inference() else tensor._version
+        self.hooks = {key: dict(getattr(tensor, key) or {}) for key in _HOOKS if not is_lazy(tensor)}
+        self.elements = self.data[tuple(slice(1 if stride == 0 else None) for stride in self.data.stride())]
+        self.before = self.elements.to("cpu", copy=True)
+
+    def restore(self) -> None:
+        tensor = self.tensor
+        if self.is_leaf and not tensor.is_leaf and not tensor._is_view():
+            tensor.detach_()
+        if _placement(_plain_data(tensor)) != _placement(self.data):
+            tensor.data = self.data
+        if type(tensor) is not self.kind:  # a lazy parameter
+            tensor.__class__ = self.kind
+        if not torch.equal(self.elements.cpu(), self.before):
+            with torch.inference_mode():
+                self.elements.copy_(self.before)
+        if self.version is not None:
+            torch._C._autograd._unsafe_set_version_counter((tensor,), (self.version,))
+        if self.is_leaf and tensor.is_leaf:
+            tensor.requires_grad, tensor.grad = self.requires_grad, self.grad
+        for key, hooks in self.hooks.items():
+            if (now := getattr(tensor, key)) is not None and now != hooks:
+                now.clear()
+                now.update(hooks)
+
+    def cut(self) -> None:
+        self.leaf = self.data.data.requires_grad_()
+        with torch.enable_grad():
+            self.now = _Writable.apply(self.leaf)
+
+
+_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")
+
+
+class _Writable(torch.autograd.Function):
+    """The same memory, in a tensor that is neither a leaf nor a view."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return leaf.data
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient
+
+
+def _plain_data(tensor: Tensor) -> Tensor:
+    if is_lazy(tensor):
+        with torch._C.DisableTorchFunctionSubclass():
+            return tensor.data
+    return tensor.data
+
+
+def _placement(tensor: Tensor) -> tuple:
+    return tensor.untyped_storage()._cdata, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+
+def _has_elements(tensor: Tensor) -> bool:
+    if is_lazy(tensor):
+        return True
+    if is_fake(tensor) or tensor.is_meta or tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    return not tensor.numel() or tensor.untyped_storage().nbytes() > 0  # FSDP frees the storage of gathered weights
+
+
+def _rewinding(thing: Any) -> Callable[[], Any] | None:
+    """For the objects whose state is in no place of theirs."""
+    if isinstance(thing, torch.Generator):
+        return partial(thing.set_state, thing.get_state())
+    if isinstance(thing, numpy.random.Generator):
+        return partial(setattr, thing.bit_generator, "state", thing.bit_generator.state)
+    if isinstance(thing, numpy.random.RandomState):
+        return partial(thing.set_state, thing.get_state(legacy=False))
+    if type(thing) is random.Random:
+        return partial(thing.setstate, thing.getstate())
+    if type(thing) is numpy.ndarray and thing.flags.writeable:
+        return partial(numpy.copyto, thing, thing.copy())
+    return None
+
+
+_GLOBAL = re.compile(r"^G\['(?:__import_)?(\w+)'\]|\._(?:modules|parameters|buffers)\['(\w+)'\]")
+
+
+def _as_written(match: re.Match[str]) -> str:
+    return match[1].replace("_dot_", ".") if match[1] else f".{match[2]}"
 
 
 class Snapshot:
-    def __init__(self) -> None:
-        self.undo: list[Callable[[], Any]] = []
-        self.seen: dict[int, Any] = {}
-        self.copies: list[tuple[Tensor, Tensor]] = []
+    def __init__(self, roots: Mapping[str, Any]) -> None:
+        self.roots = roots
+        self.first_node = torch.autograd._get_sequence_nr()
+        self.kept: dict[int, Kept] = {}
+        self.names: dict[int, str] = {}
+        # The tensor at the end of each way.
+        self.ways: dict[str, Tensor] = {}
+        self.places: list[tuple[Place, Contents]] = []
+        self.rewinds: list[Callable[[], Any]] = []
+        for name, thing, places in walk(roots, self.names):
+            self.places += [(place, place.read()) for place in places if place.write]
+            self.rewinds += filter(None, [_rewinding(thing)])
+            if isinstance(thing, Tensor):
+                self.ways.setdefault(name, thing)
+                self.keep(thing, name)
+
+    def keep(self, tensor: Tensor, name: str | None = None) -> None:
+        """A tensor without a name is found late, and may have been made by the call. It is only restored."""
+        if id(tensor) not in self.kept and _has_elements(tensor):
+            with unset_fake_temporarily():
+                self.kept[id(tensor)] = kept = Kept(tensor, name)
+            self.names.update({id(tensor): name} if name else {})
+            if kept.grad is not None:
+                self.keep(kept.grad)
+
+    def keep_inputs(self, gm: fx.GraphModule, inputs: Sequence[Any]) -> None:
+        """Dynamo finds tensors that the walk does not, in the globals of libraries."""
+        for node, each in zip(gm.graph.find_nodes(op="placeholder"), inputs):
+            source = getattr(node.meta.get("grapharg"), "source", None) or getattr(node, "_dynamo_source", None)
+            if isinstance(each, Tensor) and each.is_leaf:
+                is_lasting = source is not None and is_from_global_source(source)
+                self.keep(each, _GLOBAL.sub(_as_written, source.name) if source and is_lasting else None)
+
+    def backward(self, roots: Sequence[Tensor], tangents: Sequence[Tensor]) -> None:
+        """If it runs on into a graph of the caller's after all, that is retained."""
+        nodes, stack = set(), [root.grad_fn for root in roots]
+        while stack:
+            if (node := stack.pop()) is not None and node not in nodes:
+                nodes.add(node)
+                stack += [following for following, _ in node.next_functions]
+        own = {id(each.leaf) for each in self.kept.values()}
+        for node in nodes:
+            if hasattr(node, "variable") and id(node.variable) not in own:
+                self.keep(node.variable)
+        is_shared = any(node._sequence_nr() < self.first_node for node in nodes)
+        with torch._C._DisableAutocast():  # a training loop calls backward outside autocast
+            torch.autograd.backward(roots, tangents, retain_graph=is_shared)
+
+    def named(self) -> list[Kept]:
+        return [each for each in self.kept.values() if each.name]
+
+    def rebound(self) -> Iterator[tuple[str, Tensor | None]]:
+        """What the last run has put in the place of a tensor, or in a new place."""
+        found = {name: thing for name, thing, _ in walk(self.roots, self.names) if isinstance(thing, Tensor)}
+        for name in {**self.ways, **found}:
+            if found.get(name) is not self._for_a_run(self.ways.get(name)):
+                yield name, found.get(name)
+
+    def start_run(self) -> None:
+        self._restore_values()
+        for each in self.named():
+            if not each.is_leaf:
+                each.cut()
+        self._fill(self._for_a_run)
 
     def restore(self) -> None:
-        for undo in reversed(self.undo):
-            undo()
+        self._restore_values()
+        self._fill(lambda value: value)
 
-    def tensors(self) -> list[tuple[Tensor, Tensor]]:
-        """Each tensor that is kept, with a copy of it in host memory."""
-        return list(self.copies)
+    def _restore_values(self) -> None:
+        for restore in (*(each.restore for each in reversed(self.kept.values())), *self.rewinds):
+            restore()
 
-    def holds(self, thing: Any) -> bool:
-        return id(thing) in self.seen
+    def _for_a_run(self, value: Any) -> Any:
+        if kept := self.kept.get(id(value)):
+            return kept.now
+        if issubclass(kind := type(value), tuple):
+            items = list(map(self._for_a_run, value))
+            return value if _are_the_same(items, value) else getattr(kind, "_make", kind)(items)
+        if kind.__module__ in ("builtins", "itertools") and hasattr(kind, "__next__"):
+            with suppress(TypeError):  # a generator
+                return copy.copy(value)
+        return value
 
-    @staticmethod
-    def named_by(fn: Any) -> dict[str, Any]:
-        """The globals and the variables of its closure that a function names."""
-        if not inspect.isfunction(fn):
-            return {}
-        named = inspect.getclosurevars(inspect.unwrap(fn))
-        return {**named.globals, **named.nonlocals}
-
-    def keep_callable(self, fn: Any) -> None:
-        """A module, or what a function is bound to or names. Other functions that it calls are not followed."""
-        if isinstance(fn, partial):
-            self.keep((fn.args, fn.keywords), any_object=True)
-            self.keep_callable(fn.func)
-        elif inspect.isfunction(fn):
-            self.keep(tuple(self.named_by(fn).values()))
-        else:
-            self.keep(getattr(fn, "__self__", fn), any_object=True)
-
-    def keep(self, thing: Any, any_object: bool = False) -> None:
-        """Follows containers, modules and optimizers, and with `any_object` also objects such as a key-value cache."""
-        if id(thing) in self.seen:
-            return
-        self.seen[id(thing)] = thing
-        inside: Any = ()
-        if isinstance(thing, Tensor):
-            self._keep_tensor(thing)
-        elif isinstance(thing, dict | list | set):
-            before = dict(thing) if isinstance(thing, dict) else list(thing)
-            self.undo.append(partial(_refill, thing, before))
-            inside = before.values() if isinstance(before, dict) else before
-        elif isinstance(thing, tuple):
-            inside = thing
-        elif isinstance(thing, torch.Generator):
-            self.undo.append(partial(thing.set_state, thing.get_state()))
-        elif isinstance(thing, torch.nn.Module | torch.optim.Optimizer):
-            self.keep(vars(thing))
-        elif any_object and hasattr(thing, "__dict__") and not is_code(thing):
-            inside = [vars(thing)]
-        for item in inside:
-            self.keep(item, any_object)
-
-    def _keep_tensor(self, tensor: Tensor) -> None:
-        if is_fake(tensor) or tensor.is_meta or tensor.layout != torch.strided or torch.nn.parameter.is_lazy(tensor):
-            return
-        if tensor.is_leaf:
-            self.undo.append(partial(setattr, tensor, "grad", tensor.grad))
-            self.keep(tensor.grad)
-        with unset_fake_temporarily():
-            # Host memory, since a second copy of a model may not fit on its device.
-            alias = tensor.data[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
-            before = alias.to("cpu", copy=True)
-        self.undo.append(partial(_restore, alias, before))
-        self.copies.append((tensor, before))
-        if not tensor.is_inference():
-            self.undo.append(partial(torch._C._autograd._unsafe_set_version_counter, (tensor,), (tensor._version,)))
+    def _fill(self, convert: Callable[[Any], Any]) -> None:
+        for place, contents in self.places:
+            wanted, now = {key: convert(value) for key, value in contents.items()}, place.read()
+            is_kept = list(map(hash, now)) == list(map(hash, wanted)) and _are_the_same(now.values(), wanted.values())
+            if place.write and not is_kept:
+                place.write(wanted)
 
 
-def is_code(thing: Any) -> bool:
-    return inspect.isroutine(thing) or inspect.isclass(thing) or inspect.ismodule(thing)
-
-
-def _restore(alias: Tensor, before: Tensor) -> None:
-    if not torch.equal(alias.cpu(), before):
-        with torch.inference_mode():
-            alias.copy_(before)
-
-
-def _refill(container: Any, before: Any) -> None:
-    def identities(each: Any) -> list[int]:
-        return list(map(id, [*each, *each.values()] if isinstance(each, dict) else each))
-
-    if identities(container) != identities(before):
-        container.clear()
-        (container.extend if isinstance(container, list) else container.update)(before)
+def _are_the_same(first: Any, second: Any) -> bool:
+    return all(a is b for a, b in zip(first, second))
 
 
 @contextmanager
-def restoring() -> Iterator[Snapshot]:
+def restoring(fn: Any, args: list[Any], kwargs: dict[str, Any]) -> Iterator[Snapshot]:
+    """`start_run` puts the stand-ins into `args` and `kwargs`."""
     with ExitStack() as undo:
         gpus = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
         undo.enter_context(torch.random.fork_rng(devices=list(gpus)))
         undo.callback(random.setstate, random.getstate())
         undo.callback(numpy.random.set_state, numpy.random.get_state())
-        undo.callback((state := Snapshot()).restore)
+        undo.callback((state := Snapshot({"": fn, "args": args, "kwargs": kwargs})).restore)
         yield state

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any
@@ -21,7 +21,7 @@ from fusecut.frontend.layers.calls import LAYERS
 from fusecut.frontend.rewrites import pipeline as rewrites
 from fusecut.frontend.trial import dynamo, snapshot
 from fusecut.frontend.verify import references
-from fusecut.frontend.verify.comparison import Difference, Reference, are_the_same_call
+from fusecut.frontend.verify.comparison import Difference, Reference, are_the_same_call, check_that_it_repeats
 from fusecut.frontend.verify.observation import ERROR, GRADIENT, OUTPUT, WRITE, Call, Observation, Scenario
 from fusecut.frontend.verify.report import Verification
 from fusecut.pipelines import pipeline as passes
@@ -35,7 +35,7 @@ _CUDA_GRAPHS = "cuda-graphs"
 
 
 def verify(fn_or_module: Any, /, *args: Any, **kwargs: Any) -> Verification:
-    """Compares the outputs, gradients and writes of a compiled call with eager's, and undoes the call's effects.
+    """Compares the outputs, gradients and writes of a compiled call with eager's, and leaves all state as it was.
 
     To check other options, pass what `fusecut.compile` returned for them.
     """
@@ -43,8 +43,8 @@ def verify(fn_or_module: Any, /, *args: Any, **kwargs: Any) -> Verification:
         raise TypeError(f"fusecut.verify takes a function or a module, not {type(fn_or_module).__name__}")
     fn, given, dynamic = dynamo.unwrapped(fn_or_module)
     options = replace(Options.of(**given), eager_random=True)
-    with snapshot.restoring() as state:
-        check = _Check(fn, Call(fn, args, kwargs, state), dynamic)
+    with _repeatable(fn, list(args), kwargs) as call:
+        check = _Check(fn, call, dynamic)
         found = check.trial(options)
         return Verification(
             getattr(fn, "__qualname__", type(fn).__name__),
@@ -57,6 +57,19 @@ def verify(fn_or_module: Any, /, *args: Any, **kwargs: Any) -> Verification:
             len(found.record.graphs),
             found.record.reasons,
         )
+
+
+@contextmanager
+def _repeatable(fn: Any, args: list[Any], kwargs: dict[str, Any]) -> Iterator[Call]:
+    """Lazy modules get their weights first, so that all runs have the same."""
+    with ExitStack() as stack:
+        state = stack.enter_context(snapshot.restoring(fn, args, kwargs))
+        if any(torch.nn.parameter.is_lazy(each.tensor) for each in state.named()):
+            state.start_run()
+            with torch.compiler.set_stance("force_eager"):
+                fn(*args, **kwargs)
+            state = stack.enter_context(snapshot.restoring(fn, args, kwargs))
+        yield Call(args, kwargs, state)
 
 
 @dataclass
@@ -77,6 +90,8 @@ class _Check:
         call, epsilon = self.call, references.coarsest_epsilon(self.call.state)
         with torch.compiler.set_stance("force_eager"):
             eager = call.observe(self.fn, scenario)
+            if scenario is _TRAINING:
+                check_that_it_repeats(eager, call.observe(self.fn, scenario))
             pairs: list[tuple[Observation, Observation]] = []
             # Either may be more than the function can take: it may check its input, or call an op without float64.
             with suppress(Exception):
@@ -92,7 +107,7 @@ class _Check:
 
     def compared(self) -> dict[str, int]:
         seen = self.reference(_TRAINING).eager.seen
-        unwritten = {id(before) for _, before in self.call.state.tensors()}
+        unwritten = {id(each.before) for each in self.call.state.named()}
         counts = Counter(
             k for (k, _), (value, _) in seen.items() if isinstance(value, Tensor) and id(value) not in unwritten
         )
@@ -102,7 +117,7 @@ class _Check:
         """Stops at the first call that differs. fusecut runs before eager, as it finds tensors for the snapshot."""
 
         def compiler(gm: GraphModule, example_inputs: Sequence[Any]) -> Any:
-            self.call.state.keep(tuple(example_inputs))
+            self.call.state.keep_inputs(gm, example_inputs)
             return compile_graph(gm, example_inputs, options)
 
         replays = trace.replays
@@ -142,5 +157,6 @@ class _Check:
 
         if not cures(steps):
             return None
-        last = bisect_left(range(len(steps) - 1), True, key=lambda number: cures(steps[: number + 1]))
-        return steps[last] if cures((steps[last],)) else None
+        # With a count of 0 the difference has not come again.
+        count = bisect_left(range(len(steps)), True, key=lambda number: cures(steps[:number]))
+        return steps[count - 1] if count and cures((steps[count - 1],)) else None

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusecut.frontend.verify.observation import OUTPUT, Observation, Seen
+from fusecut.frontend.verify.observation import GRADIENT, OUTPUT, WRITE, Observation, Seen
 
 # A tensor may be this many times as far from eager's as eager's is from the truth. Errors of two runs add up.
 ERROR_FACTOR = 5
@@ -52,7 +52,7 @@ class Reference:
         for key in dict.fromkeys([*self.eager.seen, *ours.seen]):
             mine, eager = ours.seen.get(key), self.eager.seen.get(key)
             if mine is None or eager is None:
-                # The tensors that a call reaches are found as it runs, so only an output can be missing.
+                # A library's tensors are found as the call runs, and a compiled optimizer may keep others.
                 is_missing = key[0] == OUTPUT
                 detail = f"only {'eager' if mine is None else 'fusecut'} returns it" if is_missing else None
             else:
@@ -108,6 +108,18 @@ def are_the_same_call(first: Observation, second: Observation) -> bool:
         key: seen.value for key, seen in first.seen.items() if key[0] == OUTPUT and isinstance(seen.value, Tensor)
     }
     return all(_error(k, first, second) <= _MOST_ROUNDING * _norm(v) for k, v in outputs.items() if _is_inexact(v))
+
+
+def check_that_it_repeats(first: Observation, second: Observation) -> None:
+    """Other data in each run would pass for eager's error, and then any result would do."""
+    for kind in (OUTPUT, GRADIENT, WRITE):
+        tensors = {key: x for key, (x, _) in first.seen.items() if key[0] == kind and isinstance(x, Tensor)}
+        errors = {key: _error(key, first, second) for key, x in tensors.items() if _is_inexact(x)}
+        if any(errors.values()) and sum(errors.values()) > _MOST_ROUNDING * sum(_norm(tensors[key]) for key in errors):
+            raise ValueError(
+                f"fusecut.verify needs a call that repeats, but two eager runs differ in the {kind}s. If it reads from "
+                "a generator, a file or the clock, pass what it reads as an argument"
+            )
 
 
 def _error(key: tuple[str, str], first: Observation, second: Observation) -> float:

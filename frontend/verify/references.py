@@ -90,7 +90,7 @@ def in_float64(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 def coarsest_epsilon(state: Snapshot) -> float:
     """The spacing around 1 of the coarsest floating-point type among the call's tensors and autocast's."""
-    dtypes = {tensor.dtype for tensor, _ in state.tensors() if tensor.dtype in _NARROW}
+    dtypes = {each.before.dtype for each in state.named() if each.before.dtype in _NARROW}
     dtypes.update(torch.get_autocast_dtype(device) for device in ("cpu", "cuda") if torch.is_autocast_enabled(device))
     return max((torch.finfo(dtype).eps for dtype in dtypes), default=torch.finfo(torch.float64).eps)
 
@@ -98,8 +98,8 @@ def coarsest_epsilon(state: Snapshot) -> float:
 def nudge(state: Snapshot, epsilon: float) -> None:
     """Moves each floating-point element by about one rounding. Whole numbers stay, as they may be masks or counts."""
     generator = torch.Generator().manual_seed(0)
-    for tensor, before in state.tensors():
-        if before.dtype in (torch.float64, *_NARROW) and before.shape == tensor.shape:
+    for each in state.named():
+        if (before := each.before).dtype in (torch.float64, *_NARROW):
             factor = 1 + epsilon * (torch.rand(before.shape, generator=generator, dtype=torch.float64) - 0.5) * 2
             with torch.inference_mode():
-                tensor.data.copy_(torch.where(before == before.round(), before, before * factor))
+                each.elements.copy_(torch.where(before == before.round(), before, before * factor))

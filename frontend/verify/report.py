@@ -30,19 +30,20 @@ class Verification:
 
     @property
     def ok(self) -> bool:
-        return not self.differences
+        return self.graphs > 0 and not self.differences
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __repr__(self) -> str:
-        lines = [f"{self.name}: " + ("matches eager" if self.ok else "DIFFERS from eager")]
+        verdict = "DIFFERS from eager" if self.differences else "matches eager" if self.ok else "NOT CHECKED"
+        lines = [f"{self.name}: {verdict}"]
         lines += [
             f"- {_NAMES[each.kind]}{each.tensor}, call {each.call}: {each.detail}" for each in self.differences[:_SHOWN]
         ]
         if len(self.differences) > _SHOWN:
             lines.append(f"- and {len(self.differences) - _SHOWN} more, in `differences`")
-        if not self.ok:
+        if self.differences:
             lines.append(
                 f"It matches without `{self.cause}`." if self.cause else "No one rewrite or pass is the cause."
             )

@@ -1,0 +1,77 @@
+"""Keeps Dynamo from capturing another program than the one that eager runs, which no backend could tell afterwards.
+
+These patches last, since Dynamo runs before it calls the backend. They change nothing for any other backend.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from functools import cache, wraps
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import exc
+from torch._dynamo.eval_frame import innermost_backend
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import higher_order_ops
+from torch._dynamo.variables.misc import AutogradFunctionVariable
+
+from fusecut.frontend import record
+
+_UNDER_A_TRANSFORM = "it calls a custom `autograd.Function` under a `torch.func` transform"
+
+
+def _is_tracing_for_us() -> bool:
+    compiler = innermost_backend(InstructionTranslator.current_tx().output.compiler_fn)
+    compiler = getattr(compiler, "compiler_fn", compiler)
+    return str(getattr(getattr(compiler, "func", compiler), "__module__", "")).startswith("fusecut.")
+
+
+def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+    original = getattr(owner, name)
+
+    @wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs) if _is_tracing_for_us() else original(*args, **kwargs)
+
+    setattr(owner, name, patched)
+
+
+def _trace_each_call_of_a_region(is_eligible: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
+    """Dynamo's test for reuse misses what inner regions read, and what the graph has assigned. A user's own is kept."""
+    return bool(kwargs.get("has_reuse_hash_fn")) and is_eligible(*args, **kwargs)
+
+
+def _spelled_out(gm: fx.GraphModule) -> list[str]:
+    numbers = {node: number for number, node in enumerate(gm.graph.nodes)}
+    return [repr(fx.map_arg((node.args, node.kwargs), lambda operand: {numbers[operand]})) for node in numbers]
+
+
+def _compare_regions(
+    are_same: Callable[..., bool], name: str, a: fx.GraphModule, b: fx.GraphModule, *rest: Any
+) -> bool:
+    """Dynamo takes `dim=(0,)` for `dim=(0, 1)`, `min=1` for `max=1`, and 2 for 2.0."""
+    return _spelled_out(a) == _spelled_out(b) and are_same(name, a, b, *rest)
+
+
+def _apply_custom_function(apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Under a transform Dynamo may drop its backward, `jvp` or rule for `vmap`, and has no second derivative."""
+    if torch._C._are_functorch_transforms_active():
+        record.uncompiled(_UNDER_A_TRANSFORM)
+        exc.unimplemented(
+            gb_type="autograd.Function under a torch.func transform",
+            context="",
+            explanation=f"fusecut leaves the transform to eager, because {_UNDER_A_TRANSFORM}",
+            hints=["Mark the class with `torch.compiler.allow_in_graph`, if it depends only on its arguments"],
+        )
+    return apply(*args, **kwargs)
+
+
+@cache
+def install() -> None:
+    _patch(higher_order_ops, "are_same_graph_modules", _compare_regions)
+    _patch(AutogradFunctionVariable, "call_apply", _apply_custom_function)
+    if regions := sys.modules.get("torch._dynamo.variables.invoke_subgraph"):  # torch 2.11 reuses none
+        _patch(regions, "is_reuse_eligible", _trace_each_call_of_a_region)
