@@ -60,6 +60,7 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Optio
     guards.guard_module_hooks()
     guards.defer_to_older_graphs_in_checkpoints()
     _check_size(gm)
+    dynamo_fixes.restore_data_assignments(gm)
     tracing_limits.warn_of_writes_in_checkpoints(gm)
     if inner_gradients.calls(gm):
         inner_gradients.check(gm)

@@ -53,7 +53,8 @@ def defer_to_older_graphs_in_checkpoints() -> None:
 
         if older:
             reasons = ["no older graph fits a call inside a checkpoint"]
-            builder.add_python_lambda_leaf_guard_to_root(["is_oldest(L)"], reasons, {"is_oldest": is_oldest})
+            # By the epilogue Dynamo has turned `__torch_function__` off, and no graph would fit.
+            builder.add_python_lambda_leaf_guard_to_root(["is_oldest(L)"], reasons, {"is_oldest": is_oldest}, False)
 
     if context := TracingContext.try_get():
         context.guards_context.dynamo_guards.add(GlobalStateSource().make_guard(add))

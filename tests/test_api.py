@@ -226,6 +226,11 @@ def test_ways_to_write_a_budget(given):
     assert Options.of(memory_budget=given).memory_budget == 6_000_000_000
 
 
+def test_a_budget_beyond_any_float(device):
+    x = noise(device, 4, grad=True)
+    torch.testing.assert_close(fusecut.compile(lambda x: x.sin() * 2, memory_budget=10**400)(x), x.sin() * 2)
+
+
 @pytest.mark.parametrize("given", ["0.5", ".5", "5e-1", "1.0", 0.5, np.float32(0.5)])
 def test_a_fraction_is_no_budget(given):
     with pytest.raises(ValueError, match="a fraction of the activations"):

@@ -9,7 +9,7 @@ from fusecut.frontend.rewrites import chunk_sizes
 from fusecut.pipelines.fuse import grouping, horizontal
 from fusecut.pipelines.matmul import merge_products
 from sweeps.forcing import every_rewrite
-from tests.support import check, noise
+from tests.support import check, noise, observing
 
 CLASSES = 70
 
@@ -106,6 +106,41 @@ def test_cases(name, device):
 def test_under_autocast(dtype, device):
     fn = torch.autocast(device, dtype)(CHUNKED["soft cap"])
     assert is_chunked(check(fn, arguments(device), tolerance=1e-2))
+
+
+@pytest.mark.parametrize("before", [lambda y: y, torch.tanh])
+def test_no_label_and_a_division_by_their_count(before, device):
+    fn = of_logits(lambda y, labels: loss(before(y), labels * 0 - 100, reduction="sum") / (labels < 0).sum())
+    assert is_chunked(check(fn, arguments(device)))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (13, CLASSES), (2, 1, CLASSES), (2, 13, 1)])
+def test_a_bias_is_chunked_only_if_all_rows_share_it(shape, device):
+    def fn(x, w, bias, labels):
+        return loss(F.linear(x, w, bias), labels)
+
+    def make():
+        x, w, _, labels = arguments(device)()
+        return x, w, noise(device, *shape, grad=True) if shape else torch.ones((), device=device), labels
+
+    observed = check(fn, make, tolerance=1e-4)
+    assert is_chunked(observed) == (len(shape) < 2)
+
+
+def test_a_matrix_times_its_transpose(device):
+    check(lambda x: F.linear(x, x).logsumexp(-1), lambda: [noise(device, 70, 8, grad=True)], tolerance=1e-4)
+
+
+@pytest.mark.parametrize("before", [lambda y: y, torch.tanh])
+def test_a_scheduled_label_smoothing(before, device):
+    def fn(x, w, _, labels, smoothing):
+        return loss(before(F.linear(x, w)), labels, label_smoothing=smoothing)
+
+    compiled, args = fusecut.compile(fn), arguments(device)()
+    with observing() as observed:
+        for smoothing in (0.1, 0.2, 0.3):
+            torch.testing.assert_close(compiled(*args, smoothing), fn(*args, smoothing))
+    assert len(observed.record.graphs) == 3 and not observed.record.reasons and is_chunked(observed)
 
 
 def test_another_length_compiles_nothing(device):

@@ -231,3 +231,26 @@ def test_batched_gradients_do_not_repeat_a_write():
     y = fusecut.compile(lambda x: Counted.apply(x, count) * x, fullgraph=True)(x)
     with pytest.raises(RuntimeError, match="would repeat a write"):
         torch.autograd.grad(y, x, torch.eye(3), is_grads_batched=True)
+
+
+@pytest.mark.parametrize("change", [lambda buffer: buffer.data.add_(1), lambda buffer: buffer.add_(1)])
+def test_a_buffer_is_read_as_it_was_in_forward(change, device):
+    def slope(wrap):
+        shift, x = torch.ones(4, device=device), torch.linspace(-1, 1, 4, device=device, requires_grad=True)
+        y = wrap(lambda x: (x + shift).tanh())(x)
+        change(shift)
+        return gradient(y, x)
+
+    torch.testing.assert_close(slope(fusecut.compile(double_backward=True)), slope(lambda fn: fn))
+
+
+@pytest.mark.parametrize("before", [lambda x: x, torch.exp])
+@pytest.mark.parametrize("tool", ["hessian", "hvp", "vhp", "jvp", "unused"])
+def test_without_the_option_no_second_derivative_is_zero(tool, before):
+    compiled, x = fusecut.compile(lambda x: (x.sin() * x).softmax(-1).square().sum()), noise("cpu", 3, grad=True)
+    with pytest.raises(RuntimeError, match="double_backward=True"):
+        if tool == "unused":
+            torch.autograd.grad(gradient(compiled(hidden := before(x)), hidden).sum(), hidden, allow_unused=True)
+        else:
+            vectors = [x.detach()] * (tool != "hessian")
+            getattr(torch.autograd.functional, tool)(lambda x: compiled(before(x)), x, *vectors)

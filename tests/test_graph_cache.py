@@ -249,7 +249,6 @@ def test_a_replacement_of_what_pytorch_calls_is_traced(how, monkeypatch):
     assert "not PyTorch's own" in observed.record.graphs[0].notes["why_traced"]
 
 
-@torch.compiler.allow_in_graph
 def by_length(x):
     return x.sin() if x.size(0) > 5 else x.cos()
 

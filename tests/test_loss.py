@@ -73,8 +73,13 @@ def test_small_logits_stay_whole() -> None:
     assert not is_chunked(loss, chunk_bytes=1 << 20)
 
 
-def test_every_label_ignored() -> None:
-    assert is_chunked(loss, torch.full((2, 13), -100, device=DEVICE))
+def over_their_count(logits: Tensor, labels: Tensor) -> Tensor:
+    return loss(logits, labels, reduction="sum", label_smoothing=0.1) / (labels != -100).sum()
+
+
+@pytest.mark.parametrize("function", [loss, over_their_count])
+def test_every_label_ignored(function: Callable[..., Tensor]) -> None:
+    assert is_chunked(function, torch.full((2, 13), -100, device=DEVICE))
 
 
 def test_autocast() -> None:

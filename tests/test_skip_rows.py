@@ -88,6 +88,15 @@ def test_other_batches_compile_little_and_match_eager(device):
         assert_same_call(compiled, plain, arguments(device, 1, 64))
 
 
+def test_a_bias_for_each_sample_needs_all_rows(device):
+    def fn(x, w, labels):
+        return loss(F.linear(x.sin(), w, w[:, :3].t()[:, None]), labels)
+
+    with observing() as observed:
+        assert_same_call(fusecut.compile(fn), fn, arguments(device), rtol=1e-4, atol=1e-4)
+    assert observed.launches and "the same for all rows" in observed.record.refusals[0].reason
+
+
 def writes_the_weight(x, w, labels):
     weight = w * 1
     result = loss(F.linear(x.detach(), weight), labels)

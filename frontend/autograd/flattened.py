@@ -5,9 +5,10 @@ It can neither take None apart nor put a subclass together from None. So stand-i
 
 from __future__ import annotations
 
+import sys
 import threading
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -46,6 +47,17 @@ def _stands_for_none(gradient: Any) -> bool:
     return hasattr(gradient, "fusecut_stands_for_none")
 
 
+@cache
+def _let_none_pass(function: Any) -> None:
+    """Autograd hands one of DTensor's own functions plain zeros in place of None, on which it would raise."""
+    usual = function.backward
+
+    def backward(ctx: Any, tangent: Any) -> Any:
+        return (None,) * len(ctx.needs_input_grad) if type(tangent) is Tensor else usual(ctx, tangent)
+
+    function.backward = staticmethod(backward)
+
+
 class Flattened:
     def __init__(self, joint: fx.GraphModule, forward_outputs: int) -> None:
         tangents = [node.meta for node in joint.graph.find_nodes(op="placeholder") if is_tangent(node)]
@@ -69,6 +81,9 @@ class Flattened:
         }
         self.is_needed = bool(self.stand_ins) or any(a is not b.get("desc") for a, b in zip(wholes, tangents))
         self.running = threading.local()
+        if self.stand_ins and (api := sys.modules.get("torch.distributed.tensor._api")):
+            _let_none_pass(api._FromTorchTensor)
+            _let_none_pass(api.Redistribute)
 
     def note_results(self, node: Any, results: Sequence[Any]) -> None:
         node.subclass_results = {

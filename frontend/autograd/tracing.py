@@ -27,6 +27,7 @@ def trace(gm: GraphModule, run_aot_autograd: Callable[[], Any]) -> Any:
         torch_compat.backward_without_autocast(),
         torch_compat.tracing_control_flow() if control_flow.has_control_flow(gm) else nullcontext(),
     ):
+        control_flow.inline_regions(gm, control_flow.has_separate_results)
         try:
             return run_aot_autograd()
         except MustInline:

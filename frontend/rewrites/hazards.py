@@ -26,7 +26,7 @@ from fusecut.frontend.rewrites.effects import IN_PLACE_OPERATORS, Effects, setti
 from fusecut.frontend.rewrites.overlap import overlap, span
 
 _DETACHING = ("detach", "_get_data_attr")
-_ASSIGN_DATA = ("_lower_version_count_by_1", "shallow_copy_data_")
+_ASSIGN_DATA = ("assign_data", "_lower_version_count_by_1", "shallow_copy_data_")
 _UNIQUE = ("unique", "unique_consecutive", "unique_dim", "unique_dim_consecutive")
 _VIEW_SCATTERS = ("slice_scatter", "select_scatter", "diagonal_scatter", "as_strided_scatter")
 _STRIDED_READS = ("as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter")

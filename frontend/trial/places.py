@@ -57,12 +57,17 @@ def walk(roots: Mapping[str, Any], keys: Mapping[int, str]) -> Iterator[tuple[st
             for key, value in place.read().items()
             if type(value) not in _ATOMS
         ]
-        first = [each for each in inside if isinstance(each[1], nn.Module | Tensor)]
-        queue.extendleft(reversed(first))
-        queue.extend(each for each in inside if not isinstance(each[1], nn.Module | Tensor))
+        queue.extendleft(reversed([each for each in inside if _goes_first(*each)]))
+        queue.extend(each for each in inside if not _goes_first(*each))
+
+
+def _goes_first(name: str, thing: Any) -> bool:
+    return issubclass(type(thing), nn.Module | Tensor) or name.endswith(_MEMBERS)
 
 
 def _name(place: Place, key: Any, keys: Mapping[int, str]) -> str:
+    if (parts := place.owner.rpartition("."))[2] in _MEMBERS:
+        return f"{parts[0]}.{key}".removeprefix(".")
     if not place.is_dotted:
         shown = repr(key) if type(key) in _ATOMS else keys.get(id(key), type(key).__name__)
         return key if place.owner == "kwargs" else f"{place.owner}[{shown}]"
@@ -106,9 +111,6 @@ def _is_special(owner: type, key: str) -> bool:
 
 
 def _places_of_object(name: str, thing: Any) -> Iterator[Place]:
-    if isinstance(thing, nn.Module):
-        for members in filter(None, map(vars(thing).get, _MEMBERS)):
-            yield Place(name, True, partial(lambda each: dict(each.items()), members))
     if type(own := getattr(thing, "__dict__", None)) is dict:
         yield Place(name, True, own.copy, partial(_refill, own))
     slots = [key for base in type(thing).__mro__ if "__slots__" in vars(base) for key in vars(base)]
