@@ -151,6 +151,8 @@ class _Compilation:
             self.has_backward |= session.is_joint
             self.drawing |= set(_devices(gm))
             raise
+        finally:
+            session.example_inputs = ()  # before torch 2.13, AOTAutograd keeps the session for as long as the graph
         self.written |= session.written
         self.has_backward |= session.is_joint
         if not (executable := session.executable):

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._dynamo import config, utils
 
-from fusecut.frontend.torch_compat import allow_ignored_logging_functions, with_own_code
+from fusecut.frontend.torch_compat import allow_ignored_logging_functions, attribute_names, with_own_code
 
 
 def _fields(result: Any) -> Mapping[str, Any]:
@@ -38,20 +38,20 @@ def _kept(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 def _copy_with_loss_only(result: Any) -> Any:
     """It calls no constructor, which might compute with the fields a second time."""
-    kind, kept = type(result), _kept(_fields(result))
+    kind: Any = type(result)
+    kept = _kept(_fields(result))
     if kind is dict:
         return kept
-    if isinstance(result, tuple):
-        return kind._make(kept.values())
-    base: Any = OrderedDict if isinstance(result, OrderedDict) else dict if isinstance(result, dict) else object
-    copy, declared = base.__new__(kind), getattr(result, "__dataclass_fields__", ())
-    attributes = {**getattr(result, "__dict__", {}), **{name: getattr(result, name) for name in declared}}
+    if isinstance(result, tuple):  # torch 2.11 cannot trace `_make`, which only a subclass needs
+        return kind(**kept) if kind.__bases__ == (tuple,) else kind._make(kept.values())
+    copy, declared = kind.__new__(kind), getattr(result, "__dataclass_fields__", ())
+    attributes = {name: getattr(result, name) for name in (*attribute_names(result), *declared)}
     for name, value in _kept(attributes).items():
         holds_items = not declared and isinstance(attributes[name], dict) and "loss" in attributes[name]  # a `UserDict`
         object.__setattr__(copy, name, _kept(attributes[name]) if holds_items else value)
     for name, value in kept.items() if isinstance(result, dict) else ():
         if value is not None or not declared:  # transformers' outputs have no key for a field that is None
-            base.__setitem__(copy, name, value)
+            (OrderedDict if isinstance(copy, OrderedDict) else dict).__setitem__(copy, name, value)
     return copy
 
 

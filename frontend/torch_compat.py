@@ -18,6 +18,8 @@ import torch
 import torch._functorch.config
 import torch._inductor.config
 from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+from torch._dynamo.comptime import comptime
+from torch._dynamo.variables import ConstantVariable, DeletedVariable
 from torch._functorch._aot_autograd import graph_compile
 from torch._higher_order_ops.utils import redirect_to_mode
 from torch._higher_order_ops.while_loop import while_loop_stack_output_op
@@ -161,3 +163,23 @@ def for_each_score(
     """Applies a `score_mod`, or with no `scores` a `mask_mod`, as eager's `flex_attention` does."""
     with TransformGetItemToIndex():
         return _vmap_for_bhqkv(mod, (0,) * len(scores), (None,) * len(captured))(*scores, *index, *captured)
+
+
+def attribute_names(thing: Any) -> list[str]:
+    """For traced code. Before torch 2.13, Dynamo cannot list the `__dict__` of an object that the trace has made."""
+    if _LISTS_ATTRIBUTES or not torch.compiler.is_compiling():
+        return list(getattr(thing, "__dict__", ()))
+    names: list[str] = []
+    comptime(_fill_in_names)
+    return names
+
+
+def _fill_in_names(context: Any) -> None:
+    translator = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    thing, names = (translator.symbolic_locals[name].realize() for name in ("thing", "names"))
+    assigned = translator.output.side_effects.store_attr_mutations.get(thing, {})
+    found = {**getattr(thing.value, "__dict__", {}), **assigned}
+    names.items += [ConstantVariable.create(name) for name in found if not isinstance(found[name], DeletedVariable)]
+
+
+_LISTS_ATTRIBUTES = release() >= (2, 13)

@@ -67,14 +67,18 @@ def new_stream(device: int) -> int:
     return int(_in_context(device, lambda: driver.cuStreamCreate(driver.CUstream_flags.CU_STREAM_NON_BLOCKING)))
 
 
+def _streams_of_pytorch(device: int) -> Iterator[torch.cuda.Stream]:
+    """The pooled ones come last, as creating them waits for the device."""
+    yield from (torch.cuda.default_stream(device), torch.cuda.current_stream(device))
+    lowest, highest = torch.cuda.Stream.priority_range()
+    yield from [torch.cuda.Stream(device, level) for level in range(highest, lowest + 1) for _ in range(_POOLED)]
+
+
 def watch_all_streams(device: int) -> Callable[[], bool]:
     """Gives a function that tells, without waiting, whether all that is queued on the device now is done."""
     driver = _driver()
     if _checked(*driver.cuDriverGetVersion()) < _WITH_CONTEXT_EVENTS:
-        lowest, highest = torch.cuda.Stream.priority_range()
-        pooled = [torch.cuda.Stream(device, level) for level in range(highest, lowest + 1) for _ in range(_POOLED)]
-        streams = [torch.cuda.default_stream(device), torch.cuda.current_stream(device), *pooled]
-        return lambda: all(stream.query() for stream in streams)
+        return lambda: all(stream.query() for stream in _streams_of_pytorch(device))
     event = torch.cuda.current_stream(device).record_event()
     _in_context(device, lambda: driver.cuCtxRecordEvent(_context(device), event.cuda_event))
     return event.query

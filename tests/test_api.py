@@ -1,4 +1,5 @@
 import copy
+import gc
 import subprocess
 import sys
 import weakref
@@ -235,3 +236,22 @@ def test_a_budget_beyond_any_float(device):
 def test_a_fraction_is_no_budget(given):
     with pytest.raises(ValueError, match="a fraction of the activations"):
         fusecut.compile(gated, memory_budget=given)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"double_backward": True}, {"loss_only": True}, {"memory_budget": "1 GiB", "dynamic": True}],
+    ids=str,
+)
+def test_a_deleted_model_is_freed(options, device):
+    def train():
+        layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+        model = torch.nn.TransformerEncoder(layer, 3).to(device)
+        model.register_forward_hook(lambda module, args, out: {"loss": out.sum()})
+        mask = torch.nn.Transformer.generate_square_subsequent_mask(8, device)
+        fusecut.compile(model, **options)(x := noise(device, 2, 8, 16), mask, is_causal=False)["loss"].backward()
+        return [weakref.ref(each.untyped_storage()) for each in (x, mask, *model.parameters())]
+
+    storages = train()
+    gc.collect()
+    assert not any(storage() is not None for storage in storages)

@@ -89,6 +89,14 @@ def test_a_custom_backward_under_a_transform(transform):
     assert "under a `torch.func` transform" in observed.record.reasons[0]
 
 
+@pytest.mark.parametrize("batched", [lambda fn: fn, torch.vmap])
+def test_a_pullback_from_eager_code(batched):
+    _, pullback = torch.func.vjp(lambda x: x.sin() * x, noise("cpu", 3))
+    tangent = torch.eye(3) if batched is torch.vmap else torch.ones(3)
+    found = fusecut.compile(lambda tangent: batched(pullback)(tangent)[0] + 1)(tangent)
+    torch.testing.assert_close(found, batched(pullback)(tangent)[0] + 1)
+
+
 @pytest.mark.parametrize("fullgraph", [False, True])
 def test_an_assignment_to_data(fullgraph):
     def fn(x, weight):

@@ -69,7 +69,7 @@ class Output(transformers.utils.ModelOutput):
     name: object = None
 
     def __post_init__(self):
-        self.loss = self.loss / 2
+        self.loss, self.extra = self.loss / 2, 3
         super().__post_init__()
 
 
@@ -93,7 +93,7 @@ def test_no_constructor_runs_twice(kind):
     field = kind.get if kind in (Items, Wrapped) else getattr
     assert type(result) is kind and [field(result, name) for name in ("states", "name")] == [None, "kept"]
     torch.testing.assert_close(field(result, "loss"), x.sin().sum() / 2)
-    assert kind is not Output or list(result) == ["loss", "name"]
+    assert kind is not Output or (list(result), result.extra) == (["loss", "name"], 3)
 
 
 def test_training_without_a_loss_is_an_error():

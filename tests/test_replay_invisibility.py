@@ -202,6 +202,7 @@ def train_under_a_cap(later_rows):
         del model, run, optimizer
         gc.collect()
         torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
     assert bool(fusecut.runtime.trace.replays) == (later_rows > 2048)
 
 
@@ -275,7 +276,7 @@ def test_an_eager_checkpoint_around_compiled_layers(each, dropout, replayed):  #
 def test_arguments_and_results_of_rare_dtypes(dtype, replayed):  # noqa: F811
     def script(wrap):
         table = nn.Embedding(16, 64).cuda()
-        run = wrap(lambda tokens: (table(tokens.long()).sin(), (tokens.long() + 1).to(dtype)))
+        run = wrap(lambda tokens: (table(tokens.long()).sin(), tokens.T.contiguous()))
         for tokens in [torch.randint(15, (8, 16)).to(dtype).cuda() for _ in range(8)]:
             out, following = run(tokens)
             yield from (following.long(), *torch.autograd.grad(loss_of(out), table.weight))

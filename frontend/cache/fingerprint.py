@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch._functorch import predispatch
 
 from fusecut.frontend.errors import Unseen
 
@@ -43,7 +44,8 @@ def check_pytorch_is_unpatched() -> None:
         for name, member in vars(owner).items():
             if isinstance(member, types.FunctionType) and not _is_versioned(member.__globals__.get("__name__")):
                 raise Unseen(f"`{owner.__name__}.{name}` is not PyTorch's own")
-    for namespace, name, key in (each.split("/") for each in torch.library._impls if each.startswith("aten/")):
+    added = torch.library._impls - getattr(predispatch.VMAP_DECOMPOSITIONS_LIB, "_op_impls", set())
+    for namespace, name, key in (each.split("/") for each in added if each.startswith("aten/")):
         if key.startswith(_TRACED_KEYS):
             raise Unseen(f"`{namespace}.{name}` has a kernel that is not PyTorch's own")
 

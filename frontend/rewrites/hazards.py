@@ -14,6 +14,7 @@ from torch._C._autograd import CreationMeta, _get_creation_meta
 from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.graph import Graph
@@ -40,6 +41,7 @@ _BLENDING_OPS = frozenset(
 def check_before_tracing(gm: GraphModule, example_inputs: Sequence[Any]) -> None:
     """Raises Uncompilable for what Dynamo's graph shows."""
     check_histories(gm, example_inputs)
+    check_pullbacks(gm)
     for module in with_bodies(gm):
         check_destinations(module)
         check_traced_ops(module)
@@ -87,6 +89,13 @@ def check_histories(gm: GraphModule, example_inputs: Sequence[Any]) -> None:
         is_shared = storage_of(example) is not None and sharers[storage_of(example)] > 1
         if is_shared and example.requires_grad and not given.requires_grad:
             raise Uncompilable("it writes a value that requires a gradient into one of several views that it is given")
+
+
+def check_pullbacks(gm: GraphModule) -> None:
+    """The history that it would differentiate is not in the graph, and torch 2.11 then traces zeros."""
+    for node in gm.graph.nodes:
+        if called(node) == "_autograd_grad" and any(each.op == "placeholder" for each in tree_leaves(node.args[1])):
+            raise Uncompilable("it calls a function that `torch.func.vjp` returned outside the graph")
 
 
 def check_returned_pieces(gm: GraphModule, written: Collection[int]) -> None:
