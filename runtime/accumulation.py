@@ -77,6 +77,8 @@ def _total(node: Any, dtype: torch.dtype) -> Tensor | None:
     leaf: Any = getattr(node, "variable", None)
     if type(leaf) not in (Tensor, torch.nn.Parameter) or type(total := leaf.grad) is not Tensor:
         return None
+    if not leaf.requires_grad:  # it was frozen after forward, and autograd drops its gradient
+        return None
     if leaf._backward_hooks or leaf._post_accumulate_grad_hooks or total.requires_grad or total.dtype is not dtype:
         return None
     is_plain = total.layout is torch.strided and not (is_lazy(total) or total.is_conj())

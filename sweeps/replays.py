@@ -31,6 +31,8 @@ _KINDS = ("pointwise", "attention", "convolution", "gated", "noting")
 _ALLOCATOR_SETTINGS = ("expandable_segments:True", "max_split_size_mb:21", "roundup_power2_divisions:4")
 # About two milliseconds, which is longer than the host takes to reach the next replay.
 _DELAY_CYCLES = 4_000_000
+# It lifts the gradients' norms well above the floor of the comparison.
+_LOSS_SCALE = 1024
 
 
 class _Noted(torch.autograd.Function):
@@ -107,7 +109,7 @@ class Run:
             self.forward()
         position = -1 if newest else self.random.randrange(len(self.pending))
         x, outputs = self.pending[position] if retain else self.pending.pop(position)
-        losses = [output.float().cos().sum() for output in outputs[:used]]
+        losses = [(output.float() + 1).sin().mean() * _LOSS_SCALE for output in outputs[:used]]
         try:
             torch.autograd.backward([loss for loss in losses if loss.requires_grad], retain_graph=retain)
         except RuntimeError as error:
@@ -169,6 +171,11 @@ class Run:
             copy.copy_(gradient)
         gradient.record_stream(self.side)
 
+    def _send_and_replace(self, gradient: Tensor | None) -> Tensor | None:
+        """Autograd might take it for the `.grad`, and add to it while it is still on its way."""
+        self._send(gradient)
+        return None if gradient is None else gradient.clone()
+
     def _take_gradient(self, weight: Tensor) -> None:
         self._send(weight.grad)
         weight.grad = None
@@ -179,9 +186,9 @@ class Run:
             self.nodes.append(node := torch.autograd.graph.get_gradient_edge(weight).node)
             register, hook = self.random.choice(
                 [
-                    (weight.register_hook, self._send),
+                    (weight.register_hook, self._send_and_replace),
                     (weight.register_post_accumulate_grad_hook, self._take_gradient),
-                    (node.register_prehook, lambda given: self._send(given[0])),
+                    (node.register_prehook, lambda given: (self._send_and_replace(given[0]),)),
                     (node.register_hook, lambda *_: self._take_gradient(weight)),
                 ]
             )

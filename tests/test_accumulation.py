@@ -113,6 +113,16 @@ def test_not_in_other_kinds_of_backward(backward, added, device):
     assert not added
 
 
+def test_not_a_weight_that_is_frozen_before_backward(added, device):
+    def backward(loss, model):
+        model.down.requires_grad_(False)
+        loss.backward()
+        model.down.requires_grad_(True)
+
+    assert_accumulates_alike(device, lambda model: None, backward)
+    assert len(added) == 4
+
+
 def test_not_a_weight_that_is_computed(added, device):
     weight, x = noise(device, 8, 8, grad=True), noise(device, 4, 8)
     with every_rewrite():

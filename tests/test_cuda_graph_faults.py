@@ -25,6 +25,9 @@ STEPS = 8
 def replayed(monkeypatch):
     """Makes every graph worth capturing, and counts the replays of forward."""
     monkeypatch.setattr(cuda_graphs, "_favour_a_graph", lambda *args: True)
+    # Other tests may hold up the GPU, and their peak says nothing of this one's.
+    monkeypatch.setattr(cuda_graphs, "PATIENCE_SECONDS", 0.75)
+    torch.cuda.reset_peak_memory_stats()
     before = trace.replays
     return lambda: trace.replays - before
 
