@@ -90,7 +90,8 @@ def test_very_large_scores_in_full_tiles(cores, sizes):
     """Against float64, since PyTorch's own fused kernels may overflow here. Some rows stay small."""
 
     def fn(q, k, v):
-        return F.scaled_dot_product_attention(q, k, v, window(q, 150), scale=0.3)
+        mask = torch.where(window(q, 150), 0, -math.inf).to(q.dtype)  # for cuDNN, eager makes a boolean one finite
+        return F.scaled_dot_product_attention(q, k, v, mask, scale=0.3)
 
     q, k, v = matrices(cores, 192)
     q.data[..., 100:170, :] *= sizes[0]
