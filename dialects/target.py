@@ -4,9 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import torch
+
+from fusecut.dialects.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -59,12 +62,14 @@ class Target:
     max_operands: int = 0
     # Whether PyTorch, with its generator and its libraries, is there when the program runs.
     has_generator: bool = True
+    tuning: Tuning = field(default_factory=Tuning)
 
     def processor(self, device: str) -> Processor:
         return self.gpu if device.startswith("cuda") else self.cpu
 
 
 _assumed: list[Target] = []
+_tunings = [Tuning()]
 
 
 @contextmanager
@@ -77,15 +82,28 @@ def assuming(target: Target) -> Iterator[None]:
         _assumed.remove(target)
 
 
+@contextmanager
+def tuned(**thresholds: Any) -> Iterator[None]:
+    """The same for fields of `Tuning`. The others stay as an enclosing block has set them."""
+    _tunings.append(replace(_tunings[-1], **thresholds))
+    try:
+        yield
+    finally:
+        _tunings.pop()
+
+
 def for_gpu(device: torch.device | None) -> Target:
     """The target of a graph that uses this GPU, or none."""
-    if _assumed or device is None:
-        return _assumed[-1] if _assumed else Target()
+    hardware = _assumed[-1] if _assumed else Target() if device is None else Target(_described(device))
+    return replace(hardware, tuning=_tunings[-1])
+
+
+def _described(device: torch.device) -> Processor:
     found = torch.cuda.get_device_properties(device)
     share = found.multi_processor_count / H100.multiprocessors
     # The clock is in kHz, and memory moves the bus's bits twice in each cycle.
     peak = 2e3 * found.memory_clock_rate * found.memory_bus_width / 8
-    gpu = replace(
+    return replace(
         H100,
         multiprocessors=found.multi_processor_count,
         bytes_per_second=float(f"{peak * _REACHED_BANDWIDTH:.1e}") or H100.bytes_per_second,
@@ -95,4 +113,3 @@ def for_gpu(device: torch.device | None) -> Target:
         shared_bytes=found.shared_memory_per_block_optin,
         link_bytes_per_second=H100.link_bytes_per_second / (1 if found.major >= 9 else 2),  # PCIe 5, or 4
     )
-    return Target(gpu)

@@ -69,7 +69,8 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Optio
         return inner_gradients.guarded(compiled, lambda *args: gm.forward(*args), gm)
     # A budget, and a second derivative, are of one graph.
     may_split = options.memory_budget is None and not options.double_backward
-    if may_split and SKIP_ROWS not in options.without and (parts := skipping.split(gm, example_inputs)):
+    may_split = may_split and SKIP_ROWS not in options.without
+    if may_split and (parts := skipping.split(gm, example_inputs, target_of(gm).tuning)):
         # A CUDA graph of the head would keep a pool for its logits, for each number of rows.
         of_head = partial(
             compile_graph, options=replace(options, cuda_graphs=False, without=(*options.without, SKIP_ROWS))

@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusecut.runtime import allocator, library_flags, redirects, stream_capture, trace
+from fusecut.dialects.tuning import Tuning
+from fusecut.runtime import allocator, library_flags, stream_capture, trace
 from fusecut.runtime.accumulation import Accumulation
 from fusecut.runtime.gradient_blocks import GradientBlocks
 from fusecut.runtime.pool import Lease, Pool
@@ -42,6 +43,7 @@ class Functions(NamedTuple):
     # Given forward's arguments, the bytes that the graphs are predicted to need, if that is known.
     footprint: Callable[[Sequence[Any]], int | None] = lambda args: None
     budget: int | None = None
+    tuning: Tuning = Tuning()
 
 
 class Capture:
@@ -74,7 +76,7 @@ class Capture:
         with torch.inference_mode(False), torch.no_grad():
             static = [Shape.of(arg) if position in copied else arg for position, arg in enumerate(args)]
             shapes = (each for each in (*static, *tangents) if isinstance(each, Shape))
-            uses = Uses() if any(shape.nbytes >= redirects.MIN_BYTES for shape in shapes) else None
+            uses = Uses() if any(shape.nbytes >= functions.tuning.min_redirected_bytes for shape in shapes) else None
             with stream_capture.on_side_stream(functions.device, with_workspaces=True) as side_stream:
                 torch.cuda.empty_cache()  # what the uncaptured calls held would lie idle beside the pool
                 handle = next((half.graph.pool() for half in pool.halves), None) or torch.cuda.graph_pool_handle()
@@ -89,10 +91,10 @@ class Capture:
                 if self.backward and gives:
                     blocks = GradientBlocks(functions.device, handle, self.backward.owned)
                     self.blocks = blocks if blocks.claim() else None
-            self.forward.plan_copies(uses, {})
+            self.forward.plan_copies(uses, {}, functions.tuning)
             if self.backward:
                 copies = {at: copy for at, (owner, copy) in stale.items() if owner not in self.forward.redirects}
-                self.backward.plan_copies(uses, copies)
+                self.backward.plan_copies(uses, copies, functions.tuning)
         if held is not None:
             pool.held[self.number] = [x for x in held if self.forward.owner_of(x) not in self.forward.redirects]
         if any(block.is_expandable for block in allocator.blocks_of(handle)):

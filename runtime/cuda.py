@@ -74,13 +74,16 @@ def _streams_of_pytorch(device: int) -> Iterator[torch.cuda.Stream]:
     yield from [torch.cuda.Stream(device, level) for level in range(highest, lowest + 1) for _ in range(_POOLED)]
 
 
+def _has_context_events() -> bool:
+    return _checked(*_driver().cuDriverGetVersion()) >= _WITH_CONTEXT_EVENTS
+
+
 def watch_all_streams(device: int) -> Callable[[], bool]:
     """Gives a function that tells, without waiting, whether all that is queued on the device now is done."""
-    driver = _driver()
-    if _checked(*driver.cuDriverGetVersion()) < _WITH_CONTEXT_EVENTS:
+    if not _has_context_events():
         return lambda: all(stream.query() for stream in _streams_of_pytorch(device))
     event = torch.cuda.current_stream(device).record_event()
-    _in_context(device, lambda: driver.cuCtxRecordEvent(_context(device), event.cuda_event))
+    _in_context(device, lambda: _driver().cuCtxRecordEvent(_context(device), event.cuda_event))
     return event.query
 
 

@@ -14,37 +14,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusecut.dialects.tuning import Tuning
 from fusecut.runtime import allocator, library_flags, stream_capture
 from fusecut.runtime.capture import Capture, Functions, describe
 from fusecut.runtime.gradient_blocks import GradientWatch
 from fusecut.runtime.pool import Pool
 from fusecut.runtime.replayable import Run, Shape, Uncapturable, dense_shape
 
-# The first call compiles. The next ones are timed.
-TIMED_CALLS = 2
-# A graph pays where the host needs this share of the GPU's time. Guards, autograd and the user's own code are taken to
-# need as long again as queueing the work does.
-MIN_HOST_SHARE = 0.8
-# They count for no more than this if so many bytes of gradients would be in memory twice, and not at all if results.
-MAX_OTHER_SECONDS, LARGE_BYTES = 8e-3, 256 << 20
-# The host must also need twice as long as a replay and the copies of its results take.
-REPLAY_SECONDS = 40e-6
-COPY_BYTES_PER_SECOND = 1.2e12
-MAX_SIZES = 32
-# After this many calls in a row, another size takes the place of the oldest.
-CALLS_TO_DISPLACE = 8
-# For each set of sizes: how often a step is recorded, and how many of its calls.
-MAX_RECORDINGS = 4
-MAX_CALLS = 128
-# A recording whose calls have replayed this often has paid, and is not counted. Each `generate` may bring a new cache.
-REPLAYS_THAT_PAY = 32
-MISSES_BEFORE_RECAPTURE = 3
-# Another thread that is in the way of a capture, or a lack of memory, is looked for again after this many calls.
-CALLS_BEFORE_RETRY = 32
-# How long a capture waits for the device to finish what is queued: a few steps of a job that a graph pays for.
-PATIENCE_SECONDS = 0.15
-# The allocator reserves up to this many times what is allocated, and cuBLAS's workspaces for a capture come on top.
-FRAGMENTATION, WORKSPACE_BYTES = 1.5, 128 << 20
+# cuBLAS's workspaces for a capture.
+WORKSPACE_BYTES = 128 << 20
 
 # Graphs may share a pool, so one replay and its copies are queued at a time.
 _lock = threading.Lock()
@@ -89,16 +67,16 @@ class _Timing:
         return sum(start.elapsed_time(end) for start, end in self.events) / 1000
 
 
-def _favour_a_graph(timings: Sequence[_Timing], argument_bytes: int, gradient_bytes: int) -> bool:
+def _favour_a_graph(timings: Sequence[_Timing], argument_bytes: int, gradient_bytes: int, tuning: Tuning) -> bool:
     """The least times count, as an early call may be held up by loading, or by another process on the GPU."""
     last = timings[-1]
     alike = [timing for timing in timings if len(timing.events) == len(last.events)]
     host, device = min(timing.host for timing in alike), min(timing.device for timing in alike)
     copied_bytes = last.result_bytes + gradient_bytes
-    replay = REPLAY_SECONDS * len(last.events) + (copied_bytes + argument_bytes) / COPY_BYTES_PER_SECOND
-    other = host if copied_bytes < LARGE_BYTES else min(host, MAX_OTHER_SECONDS)
-    other = other if last.result_bytes < LARGE_BYTES else 0
-    return host + other >= MIN_HOST_SHARE * device and host >= 2 * replay
+    replay = tuning.replay_seconds * len(last.events) + (copied_bytes + argument_bytes) / tuning.copy_bytes_per_second
+    other = host if copied_bytes < tuning.large_copy_bytes else min(host, tuning.max_other_seconds)
+    other = other if last.result_bytes < tuning.large_copy_bytes else 0
+    return host + other >= tuning.min_host_share * device and host >= 2 * replay
 
 
 @cache
@@ -110,11 +88,12 @@ def _stateless_pool(device: int, stream: int) -> Pool:
 class _Sized:
     """What is known about the calls with one set of sizes and library flags."""
 
-    def __init__(self, args: Sequence[Any]) -> None:
+    def __init__(self, args: Sequence[Any], tuning: Tuning) -> None:
+        self.tuning = tuning
         self.parameters = [position for position, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter)]
         # By the identity of the parameters, which tells layers apart: a capture for each such call in a step.
         self.captures: dict[tuple[int, ...], list[Capture]] = {}
-        self.recordings_left = MAX_RECORDINGS
+        self.recordings_left = self.tuning.max_recordings
         self.misses: Counter[int] = Counter()
         self.is_stale = False
         self.calls_to_wait = 0
@@ -140,7 +119,7 @@ class _Sized:
 
     def give_up_captures(self) -> None:
         """It costs a recording, unless they have paid."""
-        if self.replays < REPLAYS_THAT_PAY * sum(map(len, self.captures.values())):
+        if self.replays < self.tuning.replays_that_pay * sum(map(len, self.captures.values())):
             self.recordings_left = max(self.recordings_left - 1, 0)
         self.forget_captures()
 
@@ -160,7 +139,7 @@ class Replayer:
     """`forward` and `backward` stand in for the two functions, which must only queue work on their device."""
 
     def __init__(self, functions: Functions) -> None:
-        self.functions, self.device, self.pool = functions, functions.device, Pool()
+        self.functions, self.device, self.tuning, self.pool = functions, functions.device, functions.tuning, Pool()
         self.by_sizes: dict[tuple, _Sized] = {}
         # The latest calls, if they all had the same sizes and there was no room for those.
         self.unserved: Counter[tuple] = Counter()
@@ -232,13 +211,13 @@ class Replayer:
             self.unserved.clear()
             return sized
         self._make_room_for(args)
-        if len(self.by_sizes) == MAX_SIZES:
+        if len(self.by_sizes) == self.tuning.max_replayed_sizes:
             self.unserved = Counter({sizes: self.unserved[sizes] + 1})
             with _lock:
-                if self.unserved[sizes] < CALLS_TO_DISPLACE or self.pool.borrowers():
+                if self.unserved[sizes] < self.tuning.calls_to_displace or self.pool.borrowers():
                     return None
                 del self.by_sizes[next(iter(self.by_sizes))]
-        return self.by_sizes.setdefault(sizes, _Sized(args))
+        return self.by_sizes.setdefault(sizes, _Sized(args, self.tuning))
 
     def _volume(self, args: Sequence[Any]) -> int:
         return sum(args[n].numel() for n in self.functions.varying if isinstance(args[n], Tensor))
@@ -251,7 +230,7 @@ class Replayer:
                 _release_all(self.device)
 
     def _fits_beside_pools(self, nbytes: int) -> bool:
-        return allocator.has_room(self.device, allocator.usual_peak(self.device) + FRAGMENTATION * nbytes)
+        return allocator.has_room(self.device, allocator.usual_peak(self.device) + self.tuning.fragmentation * nbytes)
 
     def release(self) -> None:
         """Gives up all captures, now or as soon as that is safe. The allocator frees a pool when it needs to."""
@@ -341,7 +320,7 @@ class Replayer:
             return True
         if moved or sized.may_gain_from_recording:
             sized.misses[capture.number] += 1
-        if sized.misses[capture.number] >= MISSES_BEFORE_RECAPTURE:
+        if sized.misses[capture.number] >= self.tuning.misses_before_recapture:
             sized.moving.update(moved)
             sized.is_stale = True
         return False
@@ -353,7 +332,7 @@ class Replayer:
         if not lent <= self.pool.held.keys():
             sized.is_stale |= sized.may_gain_from_recording
             return False
-        return sum(map(len, sized.captures.values())) < MAX_CALLS and self._is_alone(sized)
+        return sum(map(len, sized.captures.values())) < self.tuning.max_recorded_calls and self._is_alone(sized)
 
     def _is_ready(self, sized: _Sized, args: Sequence[Any]) -> bool:
         earlier = sized.addresses
@@ -362,7 +341,7 @@ class Replayer:
             return False
         sized.moving.update(position for position, _ in sized.addresses.items() - earlier.items())
         sized.timings = [timing for timing in sized.timings if timing.events]  # a call may have raised
-        if len(sized.timings) < TIMED_CALLS:
+        if len(sized.timings) < self.tuning.timed_calls:
             sized.timings.append(timing := _Timing())
             self.timing = timing
             return False
@@ -380,11 +359,11 @@ class Replayer:
         elif not (self.was_called_outside_backward and stream_capture.is_in_backward()):  # a checkpoint's second run
             if thread := stream_capture.thread_in_the_way():
                 _warn_of_thread(thread)
-                sized.calls_to_wait = CALLS_BEFORE_RETRY
+                sized.calls_to_wait = self.tuning.calls_before_retry
                 return False
             # A device that stays busy is waited for ever more rarely.
             is_patient = sized.times_busy & (sized.times_busy - 1) == 0
-            if stream_capture.becomes_idle(self.device, PATIENCE_SECONDS if is_patient else 0):
+            if stream_capture.becomes_idle(self.device, self.tuning.patience_seconds if is_patient else 0):
                 return True
             sized.times_busy += 1
         return False
@@ -392,8 +371,8 @@ class Replayer:
     def _start_recording(self, sized: _Sized, args: Sequence[Any]) -> bool:
         functions = self.functions
         copied_bytes = sum(args[position].nbytes for position in sized.copied(args, functions.written))
-        pays = _favour_a_graph(sized.timings, copied_bytes, 0 if self._gives_gradients(sized) else sized.gradient_bytes)
-        if not pays:
+        gradient_bytes = 0 if self._gives_gradients(sized) else sized.gradient_bytes
+        if not _favour_a_graph(sized.timings, copied_bytes, gradient_bytes, self.tuning):
             sized.recordings_left = 0
         if not sized.recordings_left or not self._is_alone(sized):
             return False
@@ -403,7 +382,7 @@ class Replayer:
             return False
         # The optimizer and any call that is not replayed cannot use the pool, so it comes on top of the usual peak.
         if not self._fits_beside_pools(sized.depth * ((needed or 0) + copied_bytes) + WORKSPACE_BYTES):
-            sized.calls_to_wait = CALLS_BEFORE_RETRY
+            sized.calls_to_wait = self.tuning.calls_before_retry
             return False
         sized.usual_peak = allocator.usual_peak(self.device)
         # A smaller call fits into the blocks of a larger one, but a larger one would add its own to the pool.

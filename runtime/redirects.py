@@ -18,10 +18,6 @@ from torch.utils._pytree import tree_leaves
 
 from fusecut.runtime import cuda
 
-# Editing a kernel takes the host about as long as the GPU takes to copy this much.
-MIN_BYTES = 8 << 20
-# An argument often comes at the address that it had before, which takes no edit.
-MIN_ARGUMENT_BYTES = 64 << 10
 # Kernels take every address to be a multiple of this.
 ALIGNMENT = 16
 # The one in use, if a capture is under way.

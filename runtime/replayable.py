@@ -14,6 +14,7 @@ from torch import Tensor
 from torch._C._dynamo import guards
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fusecut.dialects.tuning import Tuning
 from fusecut.runtime import redirects, stream_capture, trace
 from fusecut.runtime.host_support import is_lazy, tracked_view
 from fusecut.runtime.redirects import Uses
@@ -133,13 +134,13 @@ class Replayable:
         self.shapes = [Shape.of(source) for source in self.sources]
         self._plan_results(count)
 
-    def plan_copies(self, uses: Uses | None, refreshed: dict[int, Tensor]) -> None:
+    def plan_copies(self, uses: Uses | None, refreshed: dict[int, Tensor], tuning: Tuning) -> None:
         """Call it once both halves are recorded. Buffers and sources that can be redirected are not copied.
 
         `refreshed` are further places in the pool that each replay fills from its arguments.
         """
-        chosen = {n for n, buffer in self.inputs.items() if buffer.nbytes >= redirects.MIN_ARGUMENT_BYTES}
-        chosen |= {n for n, source in enumerate(self.sources, self.arity) if source.nbytes >= redirects.MIN_BYTES}
+        chosen = {n for n, buffer in self.inputs.items() if buffer.nbytes >= tuning.min_redirected_argument_bytes}
+        chosen |= {n for n, each in enumerate(self.sources, self.arity) if each.nbytes >= tuning.min_redirected_bytes}
         found = ((owner, uses and uses.redirect_of(storage)) for storage, (owner, *_) in self.owners.items())
         self.redirects = {owner: redirect for owner, redirect in found if redirect and owner in chosen}
         # The last replay's copies of the arguments that kernels could not read where they were.

@@ -6,15 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
-from unittest import mock
 
 import torch
 from torch import Tensor
 
-from fusecut.dialects.target import CPU, H100, Target, assuming
-from fusecut.frontend.rewrites import chunk_sizes
-from fusecut.pipelines.matmul import accumulate_gradients, chunk_columns, mark_gradients
-from fusecut.pipelines.passes import reinplace
+from fusecut.dialects.target import CPU, H100, Target, assuming, tuned
 
 # Small matmuls are bound by arithmetic on it, as large ones are on an H100.
 _SLOW_TENSOR_CORES = replace(H100, matrix_rate=1e9)
@@ -41,12 +37,6 @@ def _widening_matmul_on_the_cpu() -> torch.library.Library | None:
 def every_rewrite(chunk_bytes: int = 4096) -> Iterator[None]:
     """What is compiled in the block gets the tensor cores' passes, and has even small logits chunked."""
     _widening_matmul_on_the_cpu()
-    with (
-        assuming(FORCED),
-        mock.patch.multiple(chunk_sizes, CHUNK_BYTES=chunk_bytes, MIN_ROWS_PER_COLUMN=0),
-        mock.patch.object(chunk_columns, "CHUNK_BYTES", chunk_bytes),
-        mock.patch.object(accumulate_gradients, "MIN_BYTES", 0),
-        mock.patch.object(mark_gradients, "MIN_BYTES", 0),
-        mock.patch.object(reinplace, "MIN_OVERWRITTEN_BYTES", 0),
-    ):
+    chunks = tuned(row_chunk_bytes=chunk_bytes, column_chunk_bytes=chunk_bytes, min_rows_per_column=0)
+    with assuming(FORCED), chunks, tuned(min_accumulated_bytes=0, min_added_gradient_bytes=0, min_overwritten_bytes=0):
         yield

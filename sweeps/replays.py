@@ -21,7 +21,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 import fusecut
-from fusecut.runtime import cuda_graphs, redirects
+from fusecut.dialects.target import tuned
+from fusecut.runtime import cuda_graphs
 from sweeps import compare, runner
 from sweeps.runner import FAILED, Result
 
@@ -310,7 +311,7 @@ def _counting_replays() -> Iterator[mock.Mock]:
     """In the block every graph is worth capturing, and every activation worth redirecting."""
     with (
         mock.patch.object(cuda_graphs, "_favour_a_graph", lambda *args: True),
-        mock.patch.multiple(redirects, MIN_BYTES=4096, MIN_ARGUMENT_BYTES=0),
+        tuned(min_redirected_bytes=4096, min_redirected_argument_bytes=0),
         mock.patch.object(
             torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay
         ) as replay,

@@ -1,10 +1,12 @@
 import os
 import uuid
 from collections.abc import Iterator
+from contextlib import ExitStack
 
 import pytest
 import torch
 
+from fusecut.dialects.target import tuned
 from fusecut.frontend.cache import key
 from fusecut.runtime import cuda_graphs
 
@@ -15,6 +17,13 @@ _WANTED = os.environ.get("FUSECUT_TEST_DEVICES", "cpu,cuda").replace(",", " ").s
 @pytest.fixture(params=[name for name in _AVAILABLE if name in _WANTED])
 def device(request: pytest.FixtureRequest) -> str:
     return request.param
+
+
+@pytest.fixture
+def tune():
+    """Sets fields of `Tuning` for the rest of the test."""
+    with ExitStack() as undo:
+        yield lambda **thresholds: undo.enter_context(tuned(**thresholds))
 
 
 @pytest.fixture(autouse=True)

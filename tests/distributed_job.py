@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -21,7 +20,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 import fusecut
-from fusecut.pipelines.matmul import mark_gradients
+from fusecut.dialects.target import tuned
 from tests.support import observing
 
 # Each block fills more than one of DDP's smallest buckets, of 1 MiB.
@@ -63,7 +62,7 @@ def train(model, device, accumulating=nullcontext, is_own=True):
 def ddp(device):
     # Dynamo splits the graph at the buckets, and compiles the pieces on fake tensors.
     eager, ours = (DistributedDataParallel(new_model(device), bucket_cap_mb=1) for _ in range(2))
-    with observing() as observed, mock.patch.object(mark_gradients, "MIN_BYTES", 0):
+    with observing() as observed, tuned(min_added_gradient_bytes=0):
         losses = train(fusecut.compile(ours), device, ours.no_sync)
     assert any("gradients" in node.attrs for node in observed.nodes())
     torch.testing.assert_close(losses, train(eager, device, eager.no_sync))

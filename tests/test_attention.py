@@ -175,9 +175,8 @@ def test_constant_masks(name: str) -> None:
 
 
 @pytest.mark.parametrize(("window", "form"), [(8, "causal"), (7, "masked")])
-def test_large_masks_are_read_in_blocks(window: int, form: str, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.setattr(masks, "BLOCK_ELEMENTS", 48)
-    monkeypatch.setattr(masks, "MAX_WHOLE_ELEMENTS", 48)
+def test_large_masks_are_read_in_blocks(window: int, form: str, tune) -> None:
+    tune(mask_block_elements=48, max_mask_elements=48)
 
     def function(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         row, column = positions(q, k)

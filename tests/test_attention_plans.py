@@ -1,7 +1,6 @@
 """cuDNN's backward, here a stand-in, must get one layout of the gradient for each layout of its other operands."""
 
 import math
-from types import SimpleNamespace
 
 import torch
 
@@ -9,7 +8,7 @@ from fusecut.runtime import attention_plans
 
 
 def test_each_plan_keeps_the_layouts_that_it_first_got(monkeypatch):
-    monkeypatch.setattr(attention_plans, "BACKWARD", SimpleNamespace(_op=lambda *args: args))
+    monkeypatch.setattr(attention_plans.BACKWARD, "_op", lambda *args: args)
     monkeypatch.setattr(attention_plans, "_layouts", {})
     query, heads_inside = torch.randn(2, 3, 4, 8), torch.randn(2, 4, 3, 8).transpose(1, 2)
 

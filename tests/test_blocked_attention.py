@@ -8,9 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import flex_attention
 
-from fusecut.codegen.backends.attention import blocked
 from fusecut.frontend.backend import compile_graph
-from fusecut.frontend.rewrites.attention import choice
 from fusecut.pipelines.options import Options
 from sweeps import attention as sweep
 from tests.support import check, noise, observing
@@ -20,9 +18,8 @@ FORWARD = "fusecut_attention_forward_block"
 
 
 @pytest.fixture(autouse=True)
-def small_blocks(monkeypatch):
-    monkeypatch.setattr(choice, "MIN_BLOCKED_SCORES", 70 * 70)
-    monkeypatch.setattr(blocked, "BLOCK_ELEMENTS", (1, 1))
+def small_blocks(monkeypatch, tune):
+    tune(min_blocked_scores=70 * 70, block_scores=(1, 1))
     monkeypatch.setattr(flex_attention, "_validate_device", lambda *args: None)  # it allows no gradients on the CPU
 
 

@@ -39,14 +39,15 @@ def test_a_folder_that_cannot_be_written_warns_once(folder):
     assert len(caught) == 1
 
 
-def test_the_least_recently_used_entries_go_first(folder, monkeypatch):
-    monkeypatch.setattr(cache, "MAX_BYTES", 10_000)
+def test_the_least_recently_used_entries_go_first(folder):
     for number in range(30):
         cache.write(f"entry{number}", bytes(1000))
+        if number:
+            os.truncate(folder / f"entry{number}.kernel", cache.MAX_BYTES // 10)  # it takes no room on the disk
         os.utime(folder / f"entry{number}.kernel", (number, number))
-        assert cache.read("entry0")
-    assert sum(entry.stat().st_size for entry in folder.iterdir()) <= 10_000
-    assert cache.read("entry29") and not cache.read("entry1")
+    assert cache.read("entry0") and cache.write("large", bytes(cache.MAX_BYTES // 16))
+    assert sum(entry.stat().st_size for entry in folder.iterdir()) <= cache.MAX_BYTES
+    assert {entry.stem for entry in folder.iterdir()} == {"large", "entry0", *(f"entry{n}" for n in range(22, 30))}
 
 
 def test_what_a_killed_writer_left_is_evicted(folder):

@@ -7,8 +7,6 @@ import torch.nn.functional as F
 import fusecut
 from benchmarks import workloads
 from benchmarks.budget_model import allocated_peak
-from fusecut.pipelines.analysis import rows
-from fusecut.pipelines.fuse import grouping, horizontal
 from sweeps.forcing import every_rewrite
 from tests.support import check, noise, observing
 
@@ -16,11 +14,10 @@ WIDTH, WIDE = 16, 160
 
 
 @pytest.fixture(autouse=True)
-def small_values_count(monkeypatch):
-    monkeypatch.setattr(rows, "MIN_BYTES", 1 << 16)
+def small_values_count(tune):
+    tune(min_chunked_activation_bytes=1 << 16)
     # As at real sizes, the kernels of different chunks stay apart.
-    monkeypatch.setattr(grouping, "MAX_BYTES_DELAYED", 1 << 16)
-    monkeypatch.setattr(horizontal, "MAX_BYTES_HELD", 1 << 12)
+    tune(max_bytes_delayed=1 << 16, max_bundle_bytes=1 << 12)
 
 
 def arguments(device, dtype=torch.float32):

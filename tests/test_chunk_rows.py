@@ -5,9 +5,6 @@ import torch
 import torch.nn.functional as F
 
 import fusecut
-from fusecut.frontend.rewrites import chunk_sizes
-from fusecut.pipelines.fuse import grouping, horizontal
-from fusecut.pipelines.matmul import merge_products
 from sweeps.forcing import every_rewrite
 from tests.support import check, noise, observing
 
@@ -15,8 +12,8 @@ CLASSES = 70
 
 
 @pytest.fixture(autouse=True)
-def small_chunks(monkeypatch):
-    monkeypatch.setattr(chunk_sizes, "CHUNK_BYTES", 3000)
+def small_chunks(tune):
+    tune(row_chunk_bytes=3000)
 
 
 def arguments(device, dtype=torch.float32, length=13):
@@ -154,19 +151,17 @@ def test_another_length_compiles_nothing(device):
 
 @pytest.mark.parametrize("name", ["plain", "log-probabilities", "distillation"])
 @pytest.mark.slow
-def test_the_logits_are_never_whole(name, monkeypatch):
+def test_the_logits_are_never_whole(name, tune):
     """With the GPU's passes, which like to merge matmuls and kernels, and with every limit scaled down."""
     whole = 2 * 1024 * CLASSES * 4
-    monkeypatch.setattr(grouping, "MAX_BYTES_DELAYED", whole // 32)
-    monkeypatch.setattr(horizontal, "MAX_BYTES_HELD", whole // 64)
-    monkeypatch.setattr(merge_products, "MAX_JOINED_BYTES", whole // 16)
+    tune(max_bytes_delayed=whole // 32, max_bundle_bytes=whole // 64, max_merged_bytes=whole // 16)
     with every_rewrite(whole // 16):
         report = fusecut.explain(CHUNKED.get(name, of_logits(loss)), *arguments("cpu", length=1024)())
     assert report.graphs[0].peak_bytes < whole * 0.8
 
 
-def test_few_rows_are_chunked_only_if_the_weight_is_frozen(monkeypatch):
-    monkeypatch.setattr(chunk_sizes, "MIN_ROWS_PER_COLUMN", 4)
+def test_few_rows_are_chunked_only_if_the_weight_is_frozen(tune):
+    tune(min_rows_per_column=4)
     fn, make = CHUNKED["soft cap"], arguments("cpu")
     assert not is_chunked(check(fn, make))
     assert is_chunked(check(lambda x, w, *rest: fn(x, w.detach(), *rest), make))

@@ -22,11 +22,11 @@ STEPS = 8
 
 
 @pytest.fixture(autouse=True)
-def replayed(monkeypatch):
+def replayed(monkeypatch, tune):
     """Makes every graph worth capturing, and counts the replays of forward."""
     monkeypatch.setattr(cuda_graphs, "_favour_a_graph", lambda *args: True)
     # Other tests may hold up the GPU, and their peak says nothing of this one's.
-    monkeypatch.setattr(cuda_graphs, "PATIENCE_SECONDS", 0.75)
+    tune(patience_seconds=0.75)
     torch.cuda.reset_peak_memory_stats()
     before = trace.replays
     return lambda: trace.replays - before
@@ -154,8 +154,8 @@ def test_a_workspace_outlives_other_graphs_and_inductors_clearing(replayed):
     assert replayed() > before and not any(tensor.any() for tensor in bystanders)
 
 
-def test_no_capture_starts_while_another_thread_may_draw(replayed, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "CALLS_BEFORE_RETRY", 1)
+def test_no_capture_starts_while_another_thread_may_draw(replayed, tune):
+    tune(calls_before_retry=1)
     done, drawn = threading.Event(), []
 
     def augment():

@@ -9,7 +9,6 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusecut
-from fusecut.codegen.host import graph_split
 from fusecut.runtime import cuda_graphs, redirects
 from fusecut.runtime.replayable import Replayable
 from tests.support import noise
@@ -70,8 +69,8 @@ def test_results_outlive_later_replays_and_gradients_accumulate(replays):
     assert len(set(replays)) == 2
 
 
-def test_large_results_are_made_outside_the_graph(replays, monkeypatch):
-    monkeypatch.setattr(graph_split, "BYTES_PER_OP", 16)
+def test_large_results_are_made_outside_the_graph(replays, tune):
+    tune(bytes_per_queued_op=16)
     assert_same_training(accumulate)
     assert len(set(replays)) == 2
 
@@ -174,9 +173,8 @@ class Residual(nn.Module):
 
 
 @pytest.mark.parametrize("kind", ["plain", "saves its result", "read by a matmul", "misaligned", "checkpointed"])
-def test_kernels_are_pointed_at_the_callers_tensors(replays, monkeypatch, kind):
-    for name in ("MIN_BYTES", "MIN_ARGUMENT_BYTES"):
-        monkeypatch.setattr(redirects, name, 512)
+def test_kernels_are_pointed_at_the_callers_tensors(replays, monkeypatch, tune, kind):
+    tune(min_redirected_bytes=512, min_redirected_argument_bytes=512)
     moves, point_at = [], redirects.Redirect.point_at
     monkeypatch.setattr(redirects.Redirect, "point_at", lambda *args: (moves.append(1), point_at(*args)))
     eager = [Residual(kind).cuda() for _ in range(2)]

@@ -13,7 +13,7 @@ from tests.support import noise
 
 
 @pytest.fixture
-def captured(monkeypatch):
+def captured(monkeypatch, tune):
     """Stands in for CUDA graphs on the CPU, and lists the bytes that each call would copy out of the pool."""
     copied = []
 
@@ -27,7 +27,7 @@ def captured(monkeypatch):
 
     monkeypatch.setattr(Program, "gpu", 0)
     monkeypatch.setattr(replay, "Replayer", replayer)
-    monkeypatch.setattr(graph_split, "BYTES_PER_OP", 1024)
+    tune(bytes_per_queued_op=1024)
     return copied
 
 

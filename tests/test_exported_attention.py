@@ -7,14 +7,13 @@ from torch.export import Dim
 from torch.nn.attention.flex_attention import flex_attention
 
 import fusecut
-from fusecut.codegen.backends.attention import blocked
 from tests.support import noise
 from tests.test_export import Exported, check
 
 
 @pytest.fixture(autouse=True)
-def one_tile_in_a_block(monkeypatch):
-    monkeypatch.setattr(blocked, "BLOCK_ELEMENTS", (1, 1))
+def one_tile_in_a_block(tune):
+    tune(block_scores=(1, 1))
 
 
 def runs_in_blocks(path):

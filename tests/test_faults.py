@@ -89,7 +89,7 @@ def test_a_failed_kernel_warns_once_with_its_line_and_runs_in_pytorch(fault, fak
         fake.install("kill -SEGV $$")
     else:
         fake.hang()
-        monkeypatch.setattr(compiler, "TIME_LIMIT", 0.5)
+        monkeypatch.setattr(compiler, "_watchdog", partial(compiler._watchdog, seconds=0.5))
     fn = new_function()
     compiled = fusecut.compile(fn, dynamic=True)
     with observing() as observed, warnings.catch_warnings(record=True) as caught:
@@ -310,13 +310,13 @@ def test_a_saved_tensor_that_is_written_through_an_idle_dropout_fails_only_in_ba
 
 
 def test_a_newer_torch_warns_once(monkeypatch):
-    monkeypatch.setattr(torch_compat, "NEWEST_TESTED", (2, 0))
+    monkeypatch.setattr(torch_compat, "release", lambda: (3, 0))
     torch_compat.warn_if_untested.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
             fusecut.compile(new_function(), dynamic=False)(noise("cpu", 16))
-    assert sum("tested with PyTorch up to 2.0" in str(each.message) for each in caught) == 1
+    assert sum("tested with PyTorch up to 2." in str(each.message) for each in caught) == 1
 
 
 def test_odd_paths_and_a_torch_that_keeps_openmp_to_itself(tmp_path):

@@ -358,7 +358,7 @@ def test_the_kernels_assemble(instruction, size, fn, monkeypatch):
     ]
     assert len(problems) == 3
     for problem in problems:
-        formulas = Formulas(problem, replace(H100, matrix_instruction=instruction))
+        formulas = Formulas(problem, Target(cpu=replace(H100, matrix_instruction=instruction)))
         for dispatch in schedule.make_variant("attention", problem, formulas, {}).dispatches:
             ptx, _ = ptx_and_shared_bytes(compiler.wait(dispatch.source, Target().architecture))
             assert (b"wgmma.mma_async" if instruction == "wgmma" else b"mma.sync") in ptx

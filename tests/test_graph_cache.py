@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import fusecut
-from fusecut.dialects.target import assuming, for_gpu
+from fusecut.dialects.target import assuming, for_gpu, tuned
 from fusecut.frontend.autograd.session import Session
 from fusecut.frontend.cache import key
 from fusecut.pipelines import pipeline
@@ -121,6 +121,7 @@ SETTINGS = {
     "attention's backends": lambda: torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH),
     "AOTAutograd's settings": lambda: torch._functorch.config.patch(view_replay_for_aliased_outputs=False),
     "target": lambda: assuming(dataclasses.replace(for_gpu(None), has_generator=not for_gpu(None).has_generator)),
+    "tuning": lambda: tuned(max_group_ops=64),
     "torch's version": lambda: patched(torch.version, "git_version", "another"),
     "fusecut's code": lambda: patched(key, "code_version", lambda: os.urandom(8).hex()),
 }

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from typing import Any
-from unittest import mock
 
 import pytest
 import torch
@@ -10,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor, fx
 from torch._dynamo.backends.debugging import aot_eager
 
-from fusecut.dialects.target import Target
-from fusecut.frontend.rewrites import chunk_loss, chunk_sizes
+from fusecut.dialects.target import for_gpu, tuned
+from fusecut.frontend.rewrites import chunk_loss
 from fusecut.frontend.rewrites.context import Context
 from fusecut.frontend.rewrites.pipeline import rewritten
 from fusecut.pipelines.dump import Dump
@@ -31,8 +30,8 @@ def is_chunked(function: Callable[..., Tensor], labels: Tensor | None = None, ch
     changed = []
 
     def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Any:
-        with mock.patch.object(chunk_sizes, "CHUNK_BYTES", chunk_bytes):
-            gm = rewritten(gm, context := Context(Options(without=("chunk-rows",)), inputs, Target()), Dump(None))
+        with tuned(row_chunk_bytes=chunk_bytes):
+            gm = rewritten(gm, context := Context(Options(without=("chunk-rows",)), inputs, for_gpu(None)), Dump(None))
         changed.append(any(node.target is chunk_loss.linear_cross_entropy for node in gm.graph.nodes))
         assert changed[-1] or context.refusals or chunk_bytes > 1500
         return aot_eager(gm, inputs)

@@ -12,7 +12,6 @@ import transformers
 
 import fusecut
 from benchmarks.zoo import ZOO
-from fusecut.frontend.rewrites import chunk_sizes
 from tests.support import noise, observing
 
 
@@ -121,9 +120,8 @@ def test_a_graph_break_warns():
 
 
 @pytest.mark.slow
-def test_an_unedited_model_gets_no_logits(device, monkeypatch):
-    monkeypatch.setattr(chunk_sizes, "CHUNK_BYTES", 1 << 16)
-    monkeypatch.setattr(chunk_sizes, "MIN_ROWS_PER_COLUMN", 0)
+def test_an_unedited_model_gets_no_logits(device, tune):
+    tune(row_chunk_bytes=1 << 16, min_rows_per_column=0)
     model, batch = ZOO["gpt2"].build(small=True, device=device, dropout=False)
     model = transformers.GPT2LMHeadModel(model.config).to(device)
     compiled = fusecut.compile(model, loss_only=True)

@@ -13,7 +13,6 @@ from benchmarks.budget_model import allocated_peak
 from fusecut.dialects.ir import graph
 from fusecut.dialects.target import CPU, H100, Target, assuming
 from fusecut.pipelines.analysis import peak_memory
-from fusecut.pipelines.min_cut import offloading
 from fusecut.runtime import offload
 from tests.support import assert_same_call, check, noise, observing
 
@@ -25,8 +24,8 @@ def linked(bytes_per_second):
 
 
 @pytest.fixture(autouse=True)
-def small_values_move(monkeypatch):
-    monkeypatch.setattr(offloading, "MIN_BYTES", 1024)
+def small_values_move(tune):
+    tune(min_offloaded_bytes=1024)
 
 
 def layers(x, *weights):

@@ -2,13 +2,12 @@ import torch
 import torch.nn.functional as F
 
 from fusecut.pipelines.analysis import peak_memory
-from fusecut.pipelines.matmul import align_products
 from sweeps.forcing import every_rewrite
 from tests.support import check, noise
 
 
-def test_a_padded_product_that_is_only_returned_never_exists_twice(monkeypatch):
-    monkeypatch.setattr(align_products, "_BLOCK_BYTES", 1 << 20)
+def test_a_padded_product_that_is_only_returned_never_exists_twice(tune):
+    tune(padded_block_bytes=1 << 20)
     args = noise("cpu", 1100, 64, dtype=torch.bfloat16) / 8, noise("cpu", 2051, 64, dtype=torch.bfloat16)
     with every_rewrite():
         observed = check(F.linear, lambda: args, kernels=False, tolerance=2e-2)

@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from tqdm import tqdm
 
 import fusecut
 from fusecut.frontend import progress
@@ -14,7 +15,7 @@ from fusecut.frontend import progress
 def test_only_a_terminal_shows_the_stages(is_terminal, monkeypatch):
     monkeypatch.setattr(sys, "stderr", screen := io.StringIO())
     screen.isatty = lambda: is_terminal
-    monkeypatch.setattr(progress, "QUIET_SECONDS", 0)
+    monkeypatch.setattr(progress, "tqdm", lambda **settings: tqdm(**settings | {"delay": 0}))
     fusecut.compile(lambda x: x.sin() + 1)(torch.ones(4, requires_grad=True))
     shown = [f"fusecut: {stage}" in screen.getvalue() for stage in ("tracing", "fusing", "generating kernels")]
     assert shown == [is_terminal] * 3

@@ -232,7 +232,7 @@ def test_a_deleted_model_frees_its_pool(replayed):  # noqa: F811
 @pytest.mark.parametrize("busy", ["another stream", "its own"])
 def test_a_capture_does_not_wait_for_a_stream(busy, has_context_events, replayed, monkeypatch):  # noqa: F811
     if not has_context_events:
-        monkeypatch.setattr(cuda, "_WITH_CONTEXT_EVENTS", 1 << 30)
+        monkeypatch.setattr(cuda, "_has_context_events", lambda: False)
     run, x = fusecut.compile(mlp()), noise("cuda", 8, 64)
     stream = torch.cuda.Stream() if busy == "another stream" else torch.cuda.current_stream()
     for step in steps():

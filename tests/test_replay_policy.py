@@ -8,6 +8,8 @@ import pytest
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from fusecut.dialects.target import for_gpu
+from fusecut.dialects.tuning import Tuning
 from fusecut.runtime import allocator, cuda_graphs, library_flags, stream_capture
 from fusecut.runtime.capture import Capture, Functions
 from fusecut.runtime.pool import Lease
@@ -74,7 +76,7 @@ def captures(monkeypatch):
 
 def replayer(**changes):
     functions = Functions(lambda args: [args[0], torch.ones(1)], list, 1, [0], (), [0], 0)
-    return cuda_graphs.Replayer(functions._replace(**changes))
+    return cuda_graphs.Replayer(functions._replace(tuning=for_gpu(None).tuning, **changes))
 
 
 def step(target, *sizes, layers=None, order=-1):
@@ -155,8 +157,8 @@ def test_a_second_thread_stops_captures(captures):
     assert not captures
 
 
-def test_a_thread_that_may_use_the_gpu_delays_captures(captures, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "CALLS_BEFORE_RETRY", 1)
+def test_a_thread_that_may_use_the_gpu_delays_captures(captures, tune):
+    tune(calls_before_retry=1)
     target, done = replayer(), threading.Event()
     idle, busy = threading.Thread(target=done.wait), threading.Thread(target=lambda: done.wait(), name="loader")
     idle.start()
@@ -222,7 +224,7 @@ def test_a_capture_waits_until_its_pool_fits_beside_the_usual_peak(captures):
     target, MACHINE.free_bytes = replayer(footprint=lambda args: 1 << 30), 1 << 30
     assert not any(step(target, 5) for _ in range(8))
     MACHINE.free_bytes = 2 << 30
-    assert [step(target, 5) for _ in range(cuda_graphs.CALLS_BEFORE_RETRY)][-1] == "f0 b0"
+    assert [step(target, 5) for _ in range(Tuning.calls_before_retry)][-1] == "f0 b0"
 
 
 @pytest.mark.parametrize("cause", ["a larger call", "another graph", "out of memory", "a deleted model", None])
@@ -271,8 +273,8 @@ def test_a_lease_lasts_while_a_view_or_the_storage_is_held_or_after_a_move():
     assert not lease.expired()
 
 
-def test_only_a_size_that_stays_displaces_another(captures, monkeypatch):
-    monkeypatch.setattr(cuda_graphs, "MAX_SIZES", 2)
+def test_only_a_size_that_stays_displaces_another(captures, tune):
+    tune(max_replayed_sizes=2)
     target = replayer()
     for size in (1, 2, *(3, 4) * 12):
         step(target, size)
@@ -283,7 +285,7 @@ def test_only_a_size_that_stays_displaces_another(captures, monkeypatch):
 @pytest.mark.parametrize(("calls", "replays_at_last"), [(8, False), (40, True)])
 def test_recordings_that_paid_are_not_counted(captures, calls, replays_at_last):
     target = replayer()
-    for _ in range(2 * cuda_graphs.MAX_RECORDINGS):
+    for _ in range(2 * Tuning.max_recordings):
         for capture in (each for sized in target.by_sizes.values() for each in sized.captures.get((), ())):
             capture.forward.moved = lambda args: [0]
         last = [step(target, 5) for _ in range(calls)][-1]

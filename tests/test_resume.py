@@ -1,7 +1,6 @@
 """A dump holds the whole program: resuming from it, with no flag and in any mode, gives the IR that ran."""
 
 import contextlib
-from contextlib import nullcontext
 
 import pytest
 import torch
@@ -75,8 +74,7 @@ def test_every_dump_resumes_to_the_ir_that_ran(name, device, tmp_path, monkeypat
     assert [len(dumps) - 1 for dumps in folders] == [len(PIPELINE), len(AFTER_THE_CUT)][:count]
     for dumps in folders:
         for dump in dumps:
-            with every_rewrite() if name in MODELS else nullcontext():  # the passes' thresholds are not in a dump
-                assert opt.main([str(dump), "--resume", "--print-locations"]) == 0
+            assert opt.main([str(dump), "--resume", "--print-locations"]) == 0
             assert capsys.readouterr().out.split() == dumps[-1].read_text().split(), dump.name
     assert ("fusecut.deterministic" in folders[0][0].read_text()) == (name == "deterministic_scatter")
     assert len(list(tmp_path.glob("*/rewrites/*.py"))) == 1 + len(REWRITES)

@@ -9,7 +9,6 @@ import transformers
 import fusecut
 from benchmarks.workloads import transformer
 from fusecut.dialects.ir import graph
-from fusecut.pipelines.passes import follow_permutations
 from tests.simt import emulated_gpu
 from tests.support import check, noise, observing
 
@@ -89,12 +88,12 @@ def test_a_gather_by_a_permutation_has_a_gather_as_its_gradient(device, name):
 
 
 @pytest.mark.parametrize(("experts", "dtype"), [(16, torch.uint8), (300, torch.int16), (None, torch.int64)])
-def test_a_sort_of_experts_gets_narrow_keys(device, monkeypatch, experts, dtype):
+def test_a_sort_of_experts_gets_narrow_keys(device, tune, experts, dtype):
     def fn(scores):
         chosen = scores.topk(2).indices if experts else (scores * 1000).long()
         return [each + 1 for each in chosen.flatten().sort(stable=True)]
 
-    monkeypatch.setattr(follow_permutations, "MIN_NARROWED_KEYS", 0)
+    tune(max_wide_keys=0)
     observed = check(fn, lambda: [noise(device, 50, experts or 4)], kernels=False)
     assert [node.args[0].layout.dtype for node in observed.nodes() if node.name == "aten.sort.stable"] == [dtype]
 

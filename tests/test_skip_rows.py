@@ -6,17 +6,14 @@ import torch.nn.functional as F
 
 import fusecut
 from benchmarks import workloads
-from fusecut.frontend.labelled import skipping
-from fusecut.frontend.rewrites import chunk_sizes
 from tests.support import assert_same_call, noise, observing
 
 CLASSES, WIDTH = 50, 8
 
 
 @pytest.fixture(autouse=True)
-def small_limits(monkeypatch):
-    monkeypatch.setattr(chunk_sizes, "CHUNK_BYTES", 6000)
-    monkeypatch.setattr(skipping, "ROW_MULTIPLE", 4)
+def small_limits(tune):
+    tune(row_chunk_bytes=6000, labelled_row_multiple=4)
 
 
 def arguments(device, share=0.25, length=32):
@@ -155,8 +152,8 @@ def test_explain_tells_why_not(device):
 
 
 @pytest.mark.slow
-def test_instruction_tuning_is_eagers(device, monkeypatch):
-    monkeypatch.setattr(chunk_sizes, "CHUNK_BYTES", 1 << 18)
+def test_instruction_tuning_is_eagers(device, tune):
+    tune(row_chunk_bytes=1 << 18)
     job = workloads.build("padded", small=True, device=device)
     compiled, parameters = fusecut.compile(job.model, loss_only=True), list(job.model.parameters())
     with observing() as observed:

@@ -1,6 +1,7 @@
 """The rules of docs/architecture.md on who may import, edit and patch what."""
 
 import ast
+import dataclasses
 import gc
 import graphlib
 import re
@@ -12,6 +13,7 @@ from torch._functorch._aot_autograd import graph_compile
 
 import fusecut
 from fusecut.dialects.ir import attributes
+from fusecut.dialects.tuning import Tuning
 from fusecut.frontend import torch_compat
 from fusecut.frontend.rewrites.pipeline import REWRITES
 from fusecut.pipelines.pipeline import PASSES
@@ -58,6 +60,18 @@ def test_passes_edit_through_the_builder_and_read_no_setting_of_the_process():
             assert not re.search(edits, source), name
         if name.startswith(("fusecut.pipelines.", "fusecut.dialects.")) and name != "fusecut.pipelines.dump":
             assert not re.search(r"os\.environ|torch\.(are_|backends|get_default|is_)", source), name
+
+
+def test_no_test_or_sweep_patches_a_constant():
+    """What they need to vary is a field of `Tuning`."""
+    patch = r"(setattr|patch\.object)\([\w.]+, \"_?[A-Z][A-Z_]+\"|patch\.multiple\("
+    files = (path for folder in ("tests", "sweeps", "benchmarks") for path in (ROOT / folder).glob("*.py"))
+    assert not [path.name for path in files if re.search(patch, path.read_text())]
+
+
+def test_every_threshold_is_read():
+    source = "".join(text for name, text in FILES.items() if name != Tuning.__module__)
+    assert not [each.name for each in dataclasses.fields(Tuning) if f"tuning.{each.name}" not in source]
 
 
 def test_the_manual_lists_every_attribute_rewrite_and_pass():

@@ -6,18 +6,15 @@ import math
 
 import torch
 
-from fusecut.codegen.backends.base import Backend
+from fusecut.codegen.backends.base import Backend, processor_of
 from fusecut.dialects.facts import library
 from fusecut.dialects.facts.library import Family
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Node, Value
-from fusecut.dialects.target import Processor
+from fusecut.dialects.target import Target
 
 aten = torch.ops.aten
 _WAITING_TAGS = frozenset([torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape])
-# Rates relative to a half-precision matmul.
-_ATTENTION_RATE = 0.5
-_FULL_PRECISION_RATE = 0.1
 
 
 def _sizes(value: Value) -> list[int]:
@@ -28,8 +25,8 @@ class AtenBackend(Backend):
     def claims(self, node: Node) -> bool:
         return True
 
-    def busy_seconds(self, node: Node, processor: Processor) -> float:
-        op = library.about(node.target)
+    def busy_seconds(self, node: Node, target: Target) -> float:
+        op, processor = library.about(node.target), processor_of(node, target)
         if op.family is Family.MATMUL:
             work = 2.0 * math.prod(_sizes(node.result)) * _sizes(node.operands[-1])[-2]
         elif op.family is Family.SCALED_MATMUL:  # float8 has twice the rate
@@ -38,14 +35,16 @@ class AtenBackend(Backend):
             work = 2.0 * math.prod(_sizes(node.args[0] if node.arg("transposed") else node.result))
             work *= math.prod(_sizes(node.args[1])[1:])
         elif op.family is Family.ATTENTION:
-            work = 4.0 * math.prod(_sizes(node.arg("query"))) * _sizes(node.arg("key"))[-2] / _ATTENTION_RATE
+            work = (
+                4.0 * math.prod(_sizes(node.arg("query"))) * _sizes(node.arg("key"))[-2] / target.tuning.attention_rate
+            )
             work /= 2 if node.arg("is_causal") else 1
         else:
             return 0
         misses_tensor_cores = processor.has_tensor_cores and node.result.layout.dtype.itemsize > 2
-        return work / processor.matrix_rate / (_FULL_PRECISION_RATE if misses_tensor_cores else 1)
+        return work / processor.matrix_rate / (target.tuning.full_precision_rate if misses_tensor_cores else 1)
 
-    def workspace(self, node: Node) -> int:
+    def workspace(self, node: Node, target: Target) -> int:
         tile = library.about(node.target).accumulator_tile
         if not tile or not node.result.layout.is_cuda:
             return 0

@@ -25,20 +25,24 @@ class Launchable(Protocol):
     def __call__(self, *args: Any) -> None: ...
 
 
+def processor_of(node: Node, target: Target) -> Processor:
+    return target.processor(next((value.layout.device for value in node.results if value.layout), "cpu"))
+
+
 class Backend:
     def claims(self, node: Node) -> bool:
         raise NotImplementedError
 
-    def seconds(self, node: Node, processor: Processor) -> float:
+    def seconds(self, node: Node, target: Target) -> float:
         """An estimate. No op is faster than its launch and one pass over its operands and results."""
-        moved = sum(value.nbytes for value in (*node.operands, *node.results))
-        return processor.launch_seconds + max(moved / processor.bytes_per_second, self.busy_seconds(node, processor))
+        processor, moved = processor_of(node, target), sum(value.nbytes for value in (*node.operands, *node.results))
+        return processor.launch_seconds + max(moved / processor.bytes_per_second, self.busy_seconds(node, target))
 
-    def busy_seconds(self, node: Node, processor: Processor) -> float:
+    def busy_seconds(self, node: Node, target: Target) -> float:
         """The time of its arithmetic, where that can exceed the time of its memory traffic."""
         return 0
 
-    def workspace(self, node: Node) -> int:
+    def workspace(self, node: Node, target: Target) -> int:
         """Bytes that the op holds only while it runs, where that is known."""
         return 0
 

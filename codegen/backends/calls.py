@@ -6,14 +6,14 @@ from fusecut.codegen.backends.base import Backend
 from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import graph
 from fusecut.dialects.ir.graph import Node
-from fusecut.dialects.target import Processor
+from fusecut.dialects.target import Target
 
 
 class CallBackend(Backend):
     def claims(self, node: Node) -> bool:
         return node.target == graph.CALL or node.target in graph.CALLEES
 
-    def busy_seconds(self, node: Node, processor: Processor) -> float:
+    def busy_seconds(self, node: Node, target: Target) -> float:
         return node.attrs.get(attr.NANOSECONDS, 0) * 1e-9
 
     def can_capture(self, node: Node) -> bool:

@@ -14,10 +14,7 @@ from fusecut.codegen.host.plan import HostPlan
 from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import graph, signature
 from fusecut.dialects.ir.graph import Graph, Node, Value, leaves, remap
-
-# Queueing one op takes the host about as long as the GPU takes to copy this many bytes.
-BYTES_PER_OP = 32 << 20
-MAX_OPS = 40
+from fusecut.dialects.tuning import Tuning
 
 
 @dataclass(frozen=True)
@@ -80,26 +77,27 @@ def _is_in(output: Any, values: set[Value]) -> bool:
     return isinstance(output, Value) and output.root in values
 
 
-def _cost_outside(node: Node) -> int:
+def _cost_outside(nodes: Sequence[Node], tuning: Tuning) -> int:
     """In bytes copied. While a long kernel runs, the host queues the next."""
-    is_long = any(value.nbytes > 2 * BYTES_PER_OP for value in (*node.operands, *node.results))
-    return BYTES_PER_OP // 4 if is_long else BYTES_PER_OP
+    cost = tuning.bytes_per_queued_op
+    are_long = (any(value.nbytes > 2 * cost for value in (*node.operands, *node.results)) for node in nodes)
+    return sum(cost // 4 if is_long else cost for is_long in are_long)
 
 
-def _end_of_forward(work: list[Node], results: Sequence[Any]) -> int:
+def _end_of_forward(work: list[Node], results: Sequence[Any], tuning: Tuning) -> int:
     """How many ops stay in the graph."""
     returned = {result.root for result in results if isinstance(result, Value)}
 
     def gain(start: int) -> int:
-        return sum(value.nbytes for value in _made(work[start:]) & returned) - sum(map(_cost_outside, work[start:]))
+        return sum(value.nbytes for value in _made(work[start:]) & returned) - _cost_outside(work[start:], tuning)
 
-    start = max(range(len(work), max(len(work) - MAX_OPS, 0), -1), key=gain, default=0)
-    while 1 < start < len(work) and len(work) - start <= MAX_OPS and _takes_over_memory(work[start:]):
+    start = max(range(len(work), max(len(work) - tuning.max_ops_outside, 0), -1), key=gain, default=0)
+    while 1 < start < len(work) and len(work) - start <= tuning.max_ops_outside and _takes_over_memory(work[start:]):
         start -= 1
     largest = max((value.nbytes for value in _made(work[start:])), default=0)
     while 1 < start < len(work) and any(2 * result.nbytes > largest for result in work[start - 1].results):
         start -= 1
-    return start if len(work) - start <= MAX_OPS else len(work)
+    return start if len(work) - start <= tuning.max_ops_outside else len(work)
 
 
 def _takes_over_memory(nodes: Sequence[Node]) -> bool:
@@ -123,11 +121,11 @@ def _is_given_its_sizes(function: Graph) -> bool:
     return all(node.symbols <= given for node in function.nodes)
 
 
-def split(forward: Graph, backward: Graph | None) -> Split | None:
+def split(forward: Graph, backward: Graph | None, tuning: Tuning) -> Split | None:
     """None if all of it is better off in the graph."""
     outputs, all_saved, _ = signature.results(forward)
     work = _work(forward)
-    start = _end_of_forward(work, outputs)
+    start = _end_of_forward(work, outputs, tuning)
     head, tail = work[:start], work[start:]
     late = _made(tail)
     if not tail or _takes_over_memory(tail) or not _is_given_its_sizes(forward):
@@ -158,14 +156,21 @@ def split(forward: Graph, backward: Graph | None) -> Split | None:
         return [value for value in _needed(work[stop:], outputs) if value not in early]
 
     def loss(stop: int) -> int:
-        return sum(map(_cost_outside, work[:stop])) + sum(value.nbytes for value in copied(stop))
+        return _cost_outside(work[:stop], tuning) + sum(value.nbytes for value in copied(stop))
 
-    stop = min(range(min(len(work), MAX_OPS + 1)), key=loss, default=0)
+    stop = min(range(min(len(work), tuning.max_ops_outside + 1)), key=loss, default=0)
     device = max(late, key=lambda value: value.nbytes).layout.device
     is_copyable = all(v.layout and v.layout.device == device and v.layout.is_dense for v in copied(stop))
-    if not is_copyable or not stop or loss(stop) > max(value.nbytes for value in late) + BYTES_PER_OP * MAX_OPS:
+    if (
+        not is_copyable
+        or not stop
+        or loss(stop) > max(value.nbytes for value in late) + tuning.bytes_per_queued_op * tuning.max_ops_outside
+    ):
         return None
-    first, middle = work[:stop], work[stop : _end_of_backward(work[stop:], _made(work[:stop]), backward.outputs) + stop]
+    first, middle = (
+        work[:stop],
+        work[stop : _end_of_backward(work[stop:], _made(work[:stop]), backward.outputs, tuning) + stop],
+    )
     last = work[stop + len(middle) :]
     outputs = [output for output in backward.outputs if not _is_in(output, _made([*first, *last]))]
     passed = [value for value in _needed(middle, outputs) if value not in early]
@@ -181,7 +186,7 @@ def split(forward: Graph, backward: Graph | None) -> Split | None:
     return Split(halves, parts, len(results), len(saved))
 
 
-def _end_of_backward(work: list[Node], outside: set[Value], gradients: Sequence[Any]) -> int:
+def _end_of_backward(work: list[Node], outside: set[Value], gradients: Sequence[Any], tuning: Tuning) -> int:
     """How many of these ops stay in the graph. What the others read must not be saved, as the graph overwrites that."""
     returned = {gradient.root for gradient in gradients if isinstance(gradient, Value)}
 
@@ -191,6 +196,10 @@ def _end_of_backward(work: list[Node], outside: set[Value], gradients: Sequence[
             return -1
         spared = (_made(work[start:]) & returned) | (outside.intersection(taken) - set(_needed(work[:start])))
         copied = [value for value in taken if value not in outside and value not in returned]
-        return sum(v.nbytes for v in spared) - sum(v.nbytes for v in copied) - BYTES_PER_OP * (len(work) - start)
+        return (
+            sum(v.nbytes for v in spared)
+            - sum(v.nbytes for v in copied)
+            - tuning.bytes_per_queued_op * (len(work) - start)
+        )
 
-    return max(range(len(work), max(len(work) - MAX_OPS, 0), -1), key=gain, default=len(work))
+    return max(range(len(work), max(len(work) - tuning.max_ops_outside, 0), -1), key=gain, default=len(work))

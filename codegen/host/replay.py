@@ -9,6 +9,7 @@ from fusecut.codegen.host import graph_split
 from fusecut.codegen.host.plan import HostPlan
 from fusecut.codegen.host.program import Program
 from fusecut.dialects.ir import signature
+from fusecut.dialects.tuning import Tuning
 from fusecut.runtime.capture import Functions
 from fusecut.runtime.cuda_graphs import Replayer
 from fusecut.runtime.replayable import Run
@@ -22,6 +23,7 @@ class Demands(NamedTuple):
     written_late: Collection[int]
     footprint: Callable[[Sequence[Any]], int | None]
     budget: int | None
+    tuning: Tuning
 
 
 def replayed(
@@ -43,9 +45,11 @@ def replayed(
         gradients=range(len(backward.graph.outputs) if backward else 0),
         footprint=demands.footprint,
         budget=demands.budget,
+        tuning=demands.tuning,
     )
     # The ends could not use the pool's memory, so their peak would come on top of it.
-    split = graph_split.split(forward.graph, backward.graph if backward else None) if demands.budget is None else None
+    halves = forward.graph, backward.graph if backward else None
+    split = graph_split.split(*halves, demands.tuning) if demands.budget is None else None
     replayer = Replayer(whole) if split is None else _Stitched(forward, backward, split, whole, objects)
     return replayer.forward, replayer.backward
 

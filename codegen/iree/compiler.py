@@ -12,7 +12,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cache, lru_cache
@@ -93,6 +92,21 @@ class _Interrupted(Exception):
     """`stop` ended this compilation, which says nothing about its source."""
 
 
+@contextlib.contextmanager
+def _watchdog(process: subprocess.Popen[bytes], seconds: float = TIME_LIMIT) -> Iterator[threading.Event]:
+    def expire() -> None:
+        expired.set()
+        _kill(process)
+
+    expired, timer = threading.Event(), threading.Timer(seconds, expire)
+    timer.daemon = True
+    timer.start()
+    try:
+        yield expired
+    finally:
+        timer.cancel()
+
+
 def _kill(process: subprocess.Popen[bytes]) -> None:
     """Ends a compiler and the linker that it may have started."""
     if process.returncode is None:
@@ -135,17 +149,14 @@ class _Pool:
         return process
 
     def finish(self, process: subprocess.Popen[bytes], folder: Path) -> bytes:
-        started, timer = time.monotonic(), threading.Timer(TIME_LIMIT, _kill, [process])
-        timer.daemon = True
-        timer.start()
-        status = process.wait()
-        timer.cancel()
+        with _watchdog(process) as expired:
+            status = process.wait()
         self.running.discard(process)
         if not status:
             return (folder / "out").read_bytes()
         if self.stopped:
             raise _Interrupted
-        if time.monotonic() - started >= TIME_LIMIT:
+        if expired.is_set():
             raise CompileError(f"iree-compile took more than {TIME_LIMIT:g} s")
         detail = (folder / "err").read_text(errors="replace").strip()[:600]
         raise (_Killed if status < 0 else CompileError)(f"iree-compile ended with status {status}: {detail}")

@@ -39,7 +39,7 @@ class _Loop:
         buffers = [*node.args, *node.results]
         self.given = {name: buffers[number] for name, number in self.problem.named.items()}
         self.batch, self.heads, self.queries, self.keys = self.problem.sizes
-        self.step = blocked.block_queries(self.problem.sizes, self.problem.device)
+        self.step = blocked.block_queries(self.problem.sizes, self.problem.device, steps.kernels.target.tuning)
         is_even = isinstance(self.step, int) and expr.mod(self.queries, self.step) == 0
         self.count = self.step if is_even else expr.symbol(blocked.COUNT)
         self.first = expr.symbol(blocked.START) - 1
@@ -77,7 +77,7 @@ class _Loop:
     def kernel(self, made: dict[str, Value]) -> dict[str, Value]:
         """Runs the score function and the softmax, or their gradients. Returns the squares that it writes."""
         kernels, node = self.steps.kernels, self.node
-        body = blocked.body(self.problem, kernels.target.processor(self.problem.device), draws=True)
+        body = blocked.body(self.problem, kernels.target, draws=True)
         variant = kernels.variant(
             self.structure, "fusecut_attention_block", lambda n: make_variant(n, [body], {}, None)
         )

@@ -17,6 +17,7 @@ from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Expr, Size
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.target import Target
+from fusecut.dialects.tuning import Tuning
 
 # The ops of the fusecut dialect. ops.py says what each means.
 GROUP = "fusecut.group"
@@ -218,6 +219,10 @@ class Module:
     target: Target = field(default_factory=Target)
     # The fields of `Options` that the passes run with.
     options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.target.tuning
 
     def called(self) -> dict[str, Graph]:
         """The functions that other functions call."""

@@ -12,7 +12,8 @@ from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Address, Term
-from fusecut.dialects.target import Processor
+from fusecut.dialects.target import Processor, Target
+from fusecut.dialects.tuning import Tuning
 
 PACK = "pack"  # as a store's `combine`: eight booleans go to one byte
 
@@ -51,9 +52,17 @@ class Body:
     # By buffer number: the group's operands, then its results. None for a scalar.
     buffers: tuple[Layout | None, ...]
     device: str
-    processor: Processor
+    target: Target
     # The kept axes that some reductions across rows keep too, as a sum over each sample's tokens does.
     segments: frozenset[str] = field(default=frozenset(), kw_only=True)
+
+    @property
+    def processor(self) -> Processor:
+        return self.target.processor(self.device)
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.target.tuning
 
     @cached_property
     def axes(self) -> dict[str, Size]:

@@ -6,9 +6,6 @@ from fusecut.dialects.ir import expr
 from fusecut.dialects.loops.body import Body
 from fusecut.dialects.scalar.terms import Address, Term
 
-# Below this many elements a launch takes longer than the work, and ours is no quicker to start than PyTorch's.
-MIN_SINGLE_OP_ELEMENTS = 1 << 16
-
 # Instructions for the primitives that take more than one; calls of the math library are the rest.
 _SIMPLE = {"add", "sub", "mul", "neg", "fma", "abs", "max", "min", "and", "or", "xor", "shl", "shr", "select", "cast"}
 _SIMPLE |= {"eq", "ne", "lt", "le", "load", "store", "index", "reduce", "floor", "ceil", "trunc", "round"}

@@ -31,14 +31,6 @@ from fusecut.dialects.target import Target
 
 # Bounds the work on a group whose producers are read at ever more positions, such as a chain of stencils.
 MAX_EVALUATIONS = 1500
-# A kernel that also reduces across rows keeps a row of partial sums in registers for each such reduction.
-MAX_CROSSED_COLUMNS = 8192
-MAX_CROSSED_REDUCTIONS = 4
-# Sums over segments of rows may come on top, where the rows are this short.
-MAX_SEGMENTED_COLUMNS = 4096
-MAX_SEGMENTED_REDUCTIONS = 6
-# Each segment leaves partial sums, which must be small beside its rows.
-MIN_SEGMENT_ROWS = 32
 
 
 def structure(group: Graph) -> tuple:
@@ -111,7 +103,7 @@ class _Lowering(Elements):
         self.known: dict[tuple[Value, Size], Term] = {}
         self.segments: set[Axis] = set()
         self.device = group.outputs[0].layout.device
-        self.processor = target.processor(self.device)
+        self.target = target
 
     def body(self, outputs: list[tuple[int, Value]]) -> Body:
         stores = [store for number, output in outputs for store in self.stores(output, len(self.buffers) + number)]
@@ -120,7 +112,7 @@ class _Lowering(Elements):
         )
         buffers = tuple(value.layout for value in (*self.group.args, *self.group.outputs))
         segments = frozenset(self.names[axis] for axis in self.segments)
-        body = Body(kept, reduced, tuple(stores), buffers, self.device, self.processor, segments=segments).coalesced()
+        body = Body(kept, reduced, tuple(stores), buffers, self.device, self.target, segments=segments).coalesced()
         _check_schedulable(body)
         return body
 
@@ -160,7 +152,11 @@ class _Lowering(Elements):
     def are_rows_of_a_segment(self, axes: list[Axis]) -> bool:
         """Whether they are some of the kept axes. The first to ask settles which."""
         kept = {axis for axis in self.axes if not axis.reduced}
-        if not set(axes) < kept or any(axis.unrolled for axis in kept) or expr.example(volume(axes)) < MIN_SEGMENT_ROWS:
+        if (
+            not set(axes) < kept
+            or any(axis.unrolled for axis in kept)
+            or expr.example(volume(axes)) < self.target.tuning.min_segment_rows
+        ):
             return False
         self.segments = self.segments or kept.difference(axes)
         return self.segments == kept.difference(axes)
@@ -267,8 +263,8 @@ def _check_schedulable(body: Body) -> None:
     if crossing:
         if any(term.args[0].reductions & crossing for term in body.reductions):
             raise Unfusable("one needs other rows of the other's reduction")
-        columns = MAX_SEGMENTED_COLUMNS if body.segments else MAX_CROSSED_COLUMNS
-        count = MAX_SEGMENTED_REDUCTIONS if body.segments else MAX_CROSSED_REDUCTIONS
+        columns = body.tuning.max_segmented_columns if body.segments else body.tuning.max_crossed_columns
+        count = body.tuning.max_segmented_reductions if body.segments else body.tuning.max_crossed_reductions
         fits = isinstance(body.columns, int) and body.columns <= columns
         fits = fits and body.processor.has_thread_blocks and len(crossing) <= count
         if not fits or body.vector_axis not in body.reduced:

@@ -46,8 +46,8 @@ def read(module: ir.Operation) -> Module:
 def _target_of(fields: dict[str, Any]) -> Target:
     """What the IR does not say is as in the default target."""
     default = Target()
-    processors = {name: replace(getattr(default, name), **fields.get(name, {})) for name in ("gpu", "cpu")}
-    return replace(default, **fields | processors)
+    parts = {name: replace(getattr(default, name), **fields.get(name, {})) for name in ("gpu", "cpu", "tuning")}
+    return replace(default, **fields | parts)
 
 
 def _located(op: ir.Operation, function: Any, *args: Any) -> Any:

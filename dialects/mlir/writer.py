@@ -18,6 +18,7 @@ from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.mlir.context import ENUM_CODES
 from fusecut.dialects.mlir.names import CAST, JOURNALED
 from fusecut.dialects.mlir.ops import WITH_LEADING_OPERAND
+from fusecut.dialects.tuning import Tuning
 
 _CODES = {member: code for members in ENUM_CODES.values() for member, code in members.items()}
 # Whether torch-mlir's own definition of an op accepts these operand and result types.
@@ -35,7 +36,9 @@ def is_literal(arg: Any) -> bool:
 
 def write(module: Module, into: ir.Operation) -> None:
     """Replaces the functions of the MLIR module `into`."""
-    for name, attribute in _attributes({"target": asdict(module.target), "options": module.options}).items():
+    changed = {name: value for name, value in vars(module.tuning).items() if value != getattr(Tuning, name)}
+    target = asdict(module.target) | {"tuning": changed}
+    for name, attribute in _attributes({"target": target, "options": module.options}).items():
         into.attributes[name] = attribute
     block = into.regions[0].blocks[0]
     for old in list(block.operations):

@@ -161,7 +161,10 @@ class Executable:
     def _replay(self, options: Options) -> None:
         programs = self.compiled.programs
         runs = programs["forward"].run, self._unreplayed if "backward" in programs else None
-        demands = Demands(self.optimized.written_late, partial(_footprint, self.compiled.module), options.memory_budget)
+        module = self.compiled.module
+        demands = Demands(
+            self.optimized.written_late, partial(_footprint, module), options.memory_budget, module.tuning
+        )
         self.forward, backward = replayed(programs, runs, self.optimized.objects, demands)
         if backward:
             self._backward = backward

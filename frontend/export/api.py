@@ -21,7 +21,7 @@ from fusecut.dialects.attention.ops import SCORES
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.graph import Module
 from fusecut.dialects.mlir.context import compiling
-from fusecut.dialects.target import H100, Target
+from fusecut.dialects.target import H100, Target, for_gpu
 from fusecut.frontend import torch_compat
 from fusecut.frontend.export import files, shapes
 from fusecut.frontend.export.boundary import Boundary, boundary
@@ -32,7 +32,7 @@ from fusecut.pipelines.pipeline import PIPELINE, PassRunner, to_mlir
 
 _DEVICES = {"cuda": "cuda:0", "cpu": "cpu"}
 # The rest of a kernel's bindings is for the partial results of reductions.
-_TARGET = Target(replace(H100, matrix_instruction=""), max_operands=MAX_BINDINGS - 4, has_generator=False)
+_HARDWARE = Target(replace(H100, matrix_instruction=""), max_operands=MAX_BINDINGS - 4, has_generator=False)
 _OPTIONS = Options(fuse_single_ops=True)
 
 
@@ -68,10 +68,10 @@ def export(
     fn = getattr(fn_or_module, "_orig_mod", fn_or_module)
     varying = shapes.mark_varying(fn, positional, keywords, dynamic_shapes)
     torch_compat.warn_if_untested()
-    dump = Dump.from_environment()
+    dump, standalone_target = Dump.from_environment(), replace(_HARDWARE, tuning=for_gpu(None).tuning)
 
     def trace(*without: str) -> Captured:
-        return capture(fn, positional, keywords, training, replace(_OPTIONS, without=without), _TARGET, dump)
+        return capture(fn, positional, keywords, training, replace(_OPTIONS, without=without), standalone_target, dump)
 
     def lower(captured: Captured) -> tuple[Boundary, Standalone]:
         traced = boundary(captured, inputs, _names_in(fn), _DEVICES[target])
@@ -79,7 +79,9 @@ def export(
             raise ExportError("cannot export for training: no result depends on a tensor that requires a gradient")
         requirements = shapes.requirements(varying, traced.inputs, captured.examples)
         with compiling():
-            module = Module({"joint" if training else "forward": traced.function}, _TARGET, _OPTIONS.as_attributes())
+            module = Module(
+                {"joint" if training else "forward": traced.function}, standalone_target, _OPTIONS.as_attributes()
+            )
             return traced, write_module(PassRunner(to_mlir(module), dump).run(PIPELINE), traced.results, requirements)
 
     captured = trace()

@@ -20,7 +20,6 @@ from fusecut.dialects.facts import Kind
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.expr import Expr
 from fusecut.dialects.ir.graph import Graph, Node, Value, frozen, leaves, remap
-from fusecut.dialects.loops.cost import MIN_SINGLE_OP_ELEMENTS
 from fusecut.dialects.mlir.writer import is_literal
 from fusecut.dialects.target import Target
 from fusecut.frontend import decompositions
@@ -86,7 +85,8 @@ class Decomposer:
         layouts = [leaf.layout for leaf in leaves(args) if isinstance(leaf, Value)]
         if "norm_backward" in str(op) and len({each.dtype for each in layouts}) > 1 and not layouts[0].is_cuda:
             return False  # tracing gives the statistics the input's dtype, which the CPU's kernel refuses
-        return not any(each.is_cuda and expr.example(each.numel) >= MIN_SINGLE_OP_ELEMENTS for each in layouts)
+        least = self.target.tuning.min_single_op_elements
+        return not any(each.is_cuda and expr.example(each.numel) >= least for each in layouts)
 
     def _trace(self, op: Any, rule: Callable[..., Any], args: list[Any], example: Any) -> Graph | None:
         tracer = _Tracer(self)

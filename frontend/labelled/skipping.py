@@ -16,11 +16,11 @@ import torch
 from torch import Tensor, fx
 from torch._subclasses import FakeTensor
 
+from fusecut.dialects.tuning import Tuning
 from fusecut.frontend import record
 from fusecut.frontend.errors import Refused
 from fusecut.frontend.importer.sources import source_of
 from fusecut.frontend.labelled.head import Head, head_of, ignored_label, makers_of_labels
-from fusecut.frontend.rewrites import chunk_sizes
 from fusecut.frontend.rewrites.attention.reading import is_capturing
 from fusecut.frontend.rewrites.dynamo_graph import (
     argument,
@@ -37,15 +37,11 @@ from fusecut.frontend.torch_compat import with_own_code
 
 Function = Callable[..., Any]
 SKIP_ROWS = "skip-rows"
-# The first batch decides. It must let this share of the rows be skipped, and a whole chunk of logits.
-MIN_SHARE = 0.25
-# The rows are filled up to a multiple of a matmul's tile, so that sizes repeat.
-ROW_MULTIPLE = 128
 
 
-def split(gm: fx.GraphModule, inputs: Sequence[Any]) -> Split | None:
+def split(gm: fx.GraphModule, inputs: Sequence[Any], tuning: Tuning) -> Split | None:
     """None where there is no such head, or where it does not pay."""
-    losses = [loss for loss in large_losses(gm.graph) if _has_rows(loss)]
+    losses = [loss for loss in large_losses(gm.graph, tuning) if _has_rows(loss)]
     if len(losses) != 1 or is_capturing() or any(isinstance(each, FakeTensor) for each in inputs):
         return None
     loss, effects = losses[0], Effects(gm.graph)
@@ -56,10 +52,10 @@ def split(gm: fx.GraphModule, inputs: Sequence[Any]) -> Split | None:
     given = labels([hint(each) for each in inputs])
     total, kept = len(given), int((given != labels.ignored).sum())
     logits = example(argument(loss, 0, "input"))
-    if total - kept < MIN_SHARE * total or (total - kept) * _row_bytes(logits) < chunk_sizes.CHUNK_BYTES:
+    if total - kept < tuning.min_skipped_share * total or (total - kept) * _row_bytes(logits) < tuning.row_chunk_bytes:
         return None
     try:
-        return Split(gm, head_of(loss, effects), labels)
+        return Split(gm, head_of(loss, effects), labels, tuning)
     except Refused as reason:
         record.refused([record.Refusal(SKIP_ROWS, str(reason), source_of(loss.stack_trace))])
         return None
@@ -87,7 +83,7 @@ class _Labels:
             values[node] = args[self.positions[node]] if node in self.positions else call(node, values.__getitem__)
         return values[self.makers[-1]]
 
-    def start_counting(self, labels: Tensor) -> Callable[[], Tensor]:
+    def start_counting(self, labels: Tensor, multiple: int) -> Callable[[], Tensor]:
         """Gives a function that waits for the rows with a label, and adds a few without.
 
         Under a capture, which may not wait, it gives all rows.
@@ -102,7 +98,7 @@ class _Labels:
         def rows() -> Tensor:
             if arrival:
                 arrival.synchronize()
-            return order[: max(-((int(ignored) - len(labels)) // ROW_MULTIPLE), 1) * ROW_MULTIPLE]
+            return order[: max(-((int(ignored) - len(labels)) // multiple), 1) * multiple]
 
         return rows
 
@@ -110,7 +106,8 @@ class _Labels:
 class Split:
     """`body` is the graph without its head. It returns its other results, and then what the head takes from it."""
 
-    def __init__(self, gm: fx.GraphModule, head: Head, labels: _Labels) -> None:
+    def __init__(self, gm: fx.GraphModule, head: Head, labels: _Labels, tuning: Tuning) -> None:
+        self.tuning = tuning
         self.labels, self.mode, self.row_bytes = labels, head.mode, _row_bytes(example(head.path[0]))
         self.slices = [node.args[1] for node in head.path if op_name(node) == "getitem"]
         outputs, inside = list(gm.graph.output_node().args[0]), set(head.nodes)
@@ -128,12 +125,12 @@ class Split:
         heads: dict[int, Function] = {}
 
         def run(*args: Any) -> list[Any]:
-            wait_for_rows = self.labels.start_counting(labels := self.labels(args))
+            wait_for_rows = self.labels.start_counting(labels := self.labels(args), self.tuning.labelled_row_multiple)
             values = [*args, *body(*args)]
             rows = wait_for_rows()
             hidden, *others = (values[position] for position in self.operands)
             # The number of chunks is fixed when the head is compiled, so each doubling of the logits compiles it again.
-            if (size := (len(rows) * self.row_bytes // (2 * chunk_sizes.CHUNK_BYTES)).bit_length()) not in heads:
+            if (size := (len(rows) * self.row_bytes // (2 * self.tuning.row_chunk_bytes)).bit_length()) not in heads:
                 heads[size] = compile_(with_own_code(lambda *operands: self.head.forward(*operands)))
             with self.mode.entered():
                 for index in self.slices:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import torch
 from torch import fx
 
+from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.errors import Refused
 from fusecut.frontend.rewrites import chunk_sizes
 from fusecut.frontend.rewrites.chunked_cross_entropy import linear_cross_entropy
@@ -27,14 +28,14 @@ from fusecut.frontend.rewrites.row_chains import large_losses, path_from_linear,
 
 
 def run(gm: fx.GraphModule, context: Context) -> None:
-    for loss in large_losses(gm.graph):
+    for loss in large_losses(gm.graph, context.tuning):
         try:
-            _rewrite(loss, Effects(gm.graph))
+            _rewrite(loss, Effects(gm.graph), context.tuning)
         except Refused as reason:
             context.refuse(loss, reason)
 
 
-def _rewrite(loss: fx.Node, effects: Effects) -> None:
+def _rewrite(loss: fx.Node, effects: Effects, tuning: Tuning) -> None:
     logits, labels = argument(loss, 0, "input"), argument(loss, 1, "target")
     ignored, reduction = argument(loss, 4, "ignore_index", -100), reduction_of(loss)
     smoothing = argument(loss, 7, "label_smoothing", 0.0)
@@ -55,9 +56,9 @@ def _rewrite(loss: fx.Node, effects: Effects) -> None:
         raise Refused("an operand of the linear layer is not an ordinary tensor")
     if (dtype := example(linear).dtype) == torch.float16:
         raise Refused("in float16 the gradients need the loss scale, which is not known until backward")
-    if chunk_sizes.count(example(logits), dtype.itemsize) < 2:
+    if chunk_sizes.count(tuning, example(logits), dtype.itemsize) < 2:
         raise Refused("before they are widened, the logits are no larger than one chunk")
-    if (chunks := chunk_sizes.count(example(logits), dtype.itemsize, example(weight))) < 2:
+    if (chunks := chunk_sizes.count(tuning, example(logits), dtype.itemsize, example(weight))) < 2:
         raise Refused("the logits have too few rows for chunks to save memory")
 
     for step in path:

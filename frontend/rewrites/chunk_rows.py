@@ -13,6 +13,7 @@ from operator import getitem
 
 from torch import fx
 
+from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.errors import Refused
 from fusecut.frontend.importer.sources import source_of
 from fusecut.frontend.rewrites import chunk_sizes, modes
@@ -24,11 +25,13 @@ from fusecut.frontend.rewrites.row_chains import Chain, chain_of, is_alike_for_a
 
 
 def run(gm: fx.GraphModule, context: Context) -> None:
-    done: set[fx.Node] = set()
-    for linear in list(filter(_is_source, gm.graph.nodes)):
+    counts = {node: _chunks(node, context.tuning) for node in gm.graph.nodes if _is_source(node)}
+    sources, done = {node: count for node, count in counts.items() if count > 1}, set[fx.Node]()
+    for linear in sources:
         with suppress(Refused):  # most large layers are no output layers, and `chunk-loss` tells of those that are
             if linear not in done:
-                _rewrite(chain := chain_of(linear, lambda node: node not in done and _is_source(node)), gm)
+                chain = chain_of(linear, lambda node: node in sources and node not in done)
+                _rewrite(chain, min(sources[node] for node in chain.nodes if node in sources), gm)
                 done.update(chain.nodes)
                 lines = {source_of(node.stack_trace) for node in chain.nodes}
                 context.refusals[:] = [
@@ -40,12 +43,12 @@ def _is_source(node: fx.Node) -> bool:
     if op_name(node) != "linear" or not all(is_plain(example(each)) for each in (node, *node.all_input_nodes)):
         return False
     is_squared = argument(node, 0, "input") is argument(node, 1, "weight")
-    return is_alike_for_all_rows(node) and not is_squared and _chunks(node) > 1
+    return is_alike_for_all_rows(node) and not is_squared
 
 
-def _chunks(linear: fx.Node) -> int:
+def _chunks(linear: fx.Node, tuning: Tuning) -> int:
     logits, weight = example(linear), example(argument(linear, 1, "weight"))
-    return chunk_sizes.count(logits, logits.itemsize, weight) if logits.dim() > 1 else 1
+    return chunk_sizes.count(tuning, logits, logits.itemsize, weight) if logits.dim() > 1 else 1
 
 
 def _place(chain: Chain, gm: fx.GraphModule) -> fx.Node:
@@ -74,11 +77,11 @@ def _place(chain: Chain, gm: fx.GraphModule) -> fx.Node:
     return place
 
 
-def _rewrite(chain: Chain, gm: fx.GraphModule) -> None:
+def _rewrite(chain: Chain, chunks: int, gm: fx.GraphModule) -> None:
     if not chain.ends:
         raise Refused("nothing reads it")
     place = _place(chain, gm)
-    chunked = Chunked(chain, min(map(_chunks, filter(_is_source, chain.nodes))))
+    chunked = Chunked(chain, chunks)
     with gm.graph.inserting_before(place):
         made = gm.graph.call_function(chunked.function, tuple(chunked.operands))
         made.meta = chain.nodes[0].meta | {"example_value": tuple(map(example, chain.ends))}

@@ -9,6 +9,7 @@ from typing import Any
 from torch import fx
 
 from fusecut.dialects.target import Target
+from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.importer.sources import source_of
 from fusecut.frontend.record import Refusal
 from fusecut.frontend.rewrites.attention.reading import MaskReading, Patterns
@@ -28,6 +29,10 @@ class Context:
     # The name of the rewrite that is running, and the near matches that the rewrites have refused.
     rewrite: str = ""
     refusals: list[Refusal] = field(default_factory=list)
+
+    @property
+    def tuning(self) -> Tuning:
+        return self.target.tuning
 
     def refuse(self, node: fx.Node, reason: object) -> None:
         self.refusals.append(Refusal(self.rewrite, str(reason), source_of(node.stack_trace)))

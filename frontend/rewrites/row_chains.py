@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.errors import Refused
 from fusecut.frontend.rewrites import chunk_sizes
 from fusecut.frontend.rewrites.dynamo_graph import ELEMENTWISE, argument, example, hint, is_plain, op_name, same
@@ -49,11 +50,13 @@ def keeps_columns(index: Any, rank: int) -> bool:
     return parts[-1] in (..., slice(None)) or (... not in parts and len(parts) < rank)
 
 
-def large_losses(graph: fx.Graph) -> list[fx.Node]:
+def large_losses(graph: fx.Graph, tuning: Tuning) -> list[fx.Node]:
     """The cross-entropies whose logits are more than one chunk."""
     losses = (node for node in graph.nodes if op_name(node) == "cross_entropy")
     logits = {loss: example(argument(loss, 0, "input")) for loss in losses}
-    return [loss for loss, each in logits.items() if is_plain(each) and chunk_sizes.count(each, each.itemsize) > 1]
+    return [
+        loss for loss, each in logits.items() if is_plain(each) and chunk_sizes.count(tuning, each, each.itemsize) > 1
+    ]
 
 
 def reduction_of(loss: fx.Node) -> str | None:

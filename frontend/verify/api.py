@@ -26,11 +26,9 @@ from fusecut.frontend.verify.observation import ERROR, GRADIENT, OUTPUT, WRITE, 
 from fusecut.frontend.verify.report import Verification
 from fusecut.pipelines import pipeline as passes
 from fusecut.pipelines.options import Options
-from fusecut.runtime import cuda_graphs, trace
+from fusecut.runtime import trace
 
 _TRAINING, _EVERYTHING = Scenario(0, is_partial=True), Scenario(1, is_partial=False)
-# One call compiles, some are timed, one is captured, and one more replays.
-_CALLS_TO_A_REPLAY = cuda_graphs.TIMED_CALLS + 3
 _CUDA_GRAPHS = "cuda-graphs"
 
 
@@ -133,7 +131,8 @@ class _Check:
         may_replay = options.cuda_graphs and any(
             each.programs["forward"].gpu is not None for each in trial.record.graphs
         )
-        last = _CALLS_TO_A_REPLAY if may_replay else 1
+        # One call compiles, some are timed, one is captured, and one more replays.
+        last = trial.record.graphs[0].module.tuning.timed_calls + 3 if may_replay else 1
         return _TRAINING if trial.calls < last else _EVERYTHING if trial.calls == last else None
 
     def _differences(self, compiled: Any, scenario: Scenario, number: int) -> list[Difference]:

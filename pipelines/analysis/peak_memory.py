@@ -145,7 +145,7 @@ def _steps(
                 total += live[result]
                 in_gradients += live[result] if result in gradients else 0
         exempt = min(in_gradients, allowance)
-        workspace = peaks.scaled(step.backend.workspace(node), node) + peaks.workspace(node)
+        workspace = peaks.scaled(step.backend.workspace(node, peaks.module.target), node) + peaks.workspace(node)
         yield Step(name, node, total + workspace - exempt, exempt)
         for storage in step.frees:
             if storage in live:

@@ -19,14 +19,11 @@ from fusecut.dialects.builder import Builder
 from fusecut.dialects.facts import Kind
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Node, Value
+from fusecut.dialects.tuning import Tuning
 from fusecut.pipelines.matmul.common import Matrix
 
 aten = torch.ops.aten
 _MATMULS = (aten.mm.default, aten.mm.dtype, aten.addmm.default)
-# A smaller result of a matmul is not worth cutting up.
-MIN_BYTES = 1 << 24
-# A matmul that widens more than this is an output layer.
-_MOST_WIDENING = 32
 
 
 class Role(Enum):
@@ -47,18 +44,22 @@ class Chain:
     ops: dict[Node, RowOp]
 
 
-def widening(nodes: Iterable[Node]) -> list[Node]:
+def widening(nodes: Iterable[Node], tuning: Tuning) -> list[Node]:
     """The matmuls that widen the widest input of their number of rows. The others are adapters."""
-    found = list(filter(_widens, nodes))
+    found = [node for node in nodes if _widens(node, tuning)]
     most = dict(sorted((node.result.layout.sizes[0], _terms(node)) for node in found))
     return [node for node in found if _terms(node) == most[node.result.layout.sizes[0]]]
 
 
-def _widens(node: Node) -> bool:
-    if node.target not in _MATMULS or node.result.layout.opaque is not None or node.result.nbytes < MIN_BYTES:
+def _widens(node: Node, tuning: Tuning) -> bool:
+    if (
+        node.target not in _MATMULS
+        or node.result.layout.opaque is not None
+        or node.result.nbytes < tuning.min_chunked_activation_bytes
+    ):
         return False
     rows, columns = node.result.layout.sizes
-    return isinstance(rows, int) and _terms(node) < expr.example(columns) <= _MOST_WIDENING * _terms(node)
+    return isinstance(rows, int) and _terms(node) < expr.example(columns) <= tuning.max_mlp_widening * _terms(node)
 
 
 def _terms(matmul: Node) -> int:
@@ -75,9 +76,9 @@ def _as_rows(value: Value, rows: int) -> Matrix | None:
     return Matrix(value.root, value.offset, (rows, layout.sizes[-1]), (leading[-1][1], layout.strides[-1]))
 
 
-def wide_ops(nodes: Collection[Node]) -> set[Node]:
+def wide_ops(nodes: Collection[Node], tuning: Tuning) -> set[Node]:
     """Those whose results have the rows of a widening matmul, and are wider than its input."""
-    inputs = {(expr.example(node.result.layout.sizes[0]), _terms(node)) for node in widening(nodes)}
+    inputs = {(expr.example(node.result.layout.sizes[0]), _terms(node)) for node in widening(nodes, tuning)}
     single = (node for node in nodes if len(node.results) == 1 and node.result.layout)
     return {node for node in single if any(_is_wide(node.result, *each) for each in inputs) and not node.callees}
 

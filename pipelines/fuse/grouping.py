@@ -21,21 +21,7 @@ from fusecut.pipelines.fuse.dag import Dag
 
 aten = torch.ops.aten
 
-# Beyond these a kernel spills registers, compiles slowly, or has more parameters than CUDA passes.
-MAX_OPS = 128
-MAX_REDUCTIONS = 8
-MAX_OPERANDS = 48
-# Values made from nothing but this many ops (fills, ranges, masks of positions) are computed wherever they are read.
-MAX_GENERATED_OPS = 10
-# So are values that take at most this many cheap ops to make from fewer bytes, such as a centred half tensor.
-MAX_WIDENED_OPS = 6
 _CHEAP = frozenset(overloads("_to_copy.default add.Tensor sub.Tensor mul.Tensor neg.default"))
-# A merge across more library calls than this delays work that long, and is made only if that frees memory.
-MAX_CALLS_SPANNED = 6
-# No merge may hold this much more across any library call. It is just under the least that a chunk of logits has.
-MAX_BYTES_DELAYED = 120 << 20
-# How many of a tensor's next readers are tried as partners for each reader.
-_SIBLINGS_TRIED = 4
 _BOOKKEEPING = (graph.WRITE_BACK, graph.COUNTER, graph.CONSTANT, graph.RNG_STATE, aten.empty_strided.default)
 
 
@@ -53,7 +39,7 @@ class Group:
 
 class Grouping:
     def __init__(self, function: Graph, target: Target) -> None:
-        self.target = target
+        self.target, self.tuning = target, target.tuning
         self.position = {node: number for number, node in enumerate(function.nodes)}
         self.refusals: dict[Node, str] = {}
         self.signatures: dict[Node, int] = {}
@@ -103,12 +89,15 @@ class Grouping:
                 # Reading narrow operands again costs less than storing a wide result and reading that.
                 cones = [widened.get(value.root, (0, {value.root})) for value in self.reads[node]]
                 ops, sources = 1 + sum(ops for ops, _ in cones), set[Value]().union(*(found for _, found in cones))
-                if ops <= MAX_WIDENED_OPS and sum(value.nbytes for value in sources) <= node.result.nbytes * 3 // 4:
+                if (
+                    ops <= self.tuning.max_widened_ops
+                    and sum(value.nbytes for value in sources) <= node.result.nbytes * 3 // 4
+                ):
                     widened[node.result] = ops, sources
                     self.copied.add(node)
             if not reason and facts.kind_of(node) in (Kind.POINTWISE, Kind.GATHER):
-                size = 1 + sum(generated.get(value.root, MAX_GENERATED_OPS) for value in self.reads[node])
-                if size <= MAX_GENERATED_OPS and node.target != graph.PACK_BITS:
+                size = 1 + sum(generated.get(value.root, self.tuning.max_generated_ops) for value in self.reads[node])
+                if size <= self.tuning.max_generated_ops and node.target != graph.PACK_BITS:
                     generated[node.result] = size
                     self.copied.add(node)
 
@@ -196,9 +185,11 @@ class Grouping:
 
     def seconds(self, members: set[Node]) -> float | None:
         ops, outputs = self.ops(members), self.outputs(members)
-        if len(ops) > MAX_OPS or len(self.inputs(members)) + len(outputs) > (self.target.max_operands or MAX_OPERANDS):
+        if len(ops) > self.tuning.max_group_ops or len(self.inputs(members)) + len(outputs) > (
+            self.target.max_operands or self.tuning.max_group_operands
+        ):
             return None
-        if sum(map(needs_a_loop, ops)) > MAX_REDUCTIONS:
+        if sum(map(needs_a_loop, ops)) > self.tuning.max_group_reductions:
             return None
         if any(op.target == graph.UPDATE and op.args[0].root.node in members for op in members):
             return None
@@ -219,17 +210,17 @@ class Grouping:
         if early.last_call == late.last_call:
             return False
         delayed = [value for value in self.inputs(early.members) if value.node]
-        if sum(value.nbytes for value in delayed) < MAX_BYTES_DELAYED:
+        if sum(value.nbytes for value in delayed) < self.tuning.max_bytes_delayed:
             return False
         held = sum(value.nbytes for value in delayed if late.members.isdisjoint(self.readers[value]))
         passed = (value for value in self.outputs(early.members) if not late.members.isdisjoint(self.readers[value]))
-        return held - sum(value.nbytes for value in passed) >= MAX_BYTES_DELAYED
+        return held - sum(value.nbytes for value in passed) >= self.tuning.max_bytes_delayed
 
     def _holds_memory_too_long(self, first: Group, second: Group) -> bool:
         early, late = sorted((first, second), key=lambda group: group.last_call)
         if self._delays_too_much(early, late):
             return True
-        if late.last_call - early.last_call <= MAX_CALLS_SPANNED:
+        if late.last_call - early.last_call <= self.tuning.max_calls_spanned:
             return False
         if any(not late.members.issuperset(self.readers[value]) for value in self.outputs(early.members)):
             return True
@@ -241,7 +232,9 @@ class Grouping:
         if first.last_call == second.last_call:
             return False
         sizes = (sum(value.nbytes for value in self.outputs(group.members)) for group in (first, second))
-        return min(sizes) >= MAX_BYTES_DELAYED and together > 0.95 * ((first.seconds or 0) + (second.seconds or 0))
+        return min(sizes) >= self.tuning.max_bytes_delayed and together > 0.95 * (
+            (first.seconds or 0) + (second.seconds or 0)
+        )
 
     def _try(self, first: Group, second: Group) -> Group | None:
         if self._holds_memory_too_long(first, second) or self.dag.would_cycle(first, second):
@@ -270,7 +263,12 @@ class Grouping:
             readers = self.readers[node.result]
             reader = readers[0] if len(readers) == 1 else None
             root = root_of.get(reader) if reader else None
-            if reader and root and self._inlines_freely(node, reader, root) and len(trees[root]) < MAX_OPS // 4:
+            if (
+                reader
+                and root
+                and self._inlines_freely(node, reader, root)
+                and len(trees[root]) < self.tuning.max_group_ops // 4
+            ):
                 root_of[node] = root
                 trees[root].append(node)
             else:
@@ -286,7 +284,7 @@ class Grouping:
             return False
         if reader.target == graph.UPDATE and reader.args[0].root is node.result:
             return False
-        near = self.group_of[root].last_call - self.group_of[node].last_call <= MAX_CALLS_SPANNED
+        near = self.group_of[root].last_call - self.group_of[node].last_call <= self.tuning.max_calls_spanned
         near = near and not self._delays_too_much(self.group_of[node], self.group_of[root])
         same_work = expr.example(expr.product(loop_shape(reader))) <= expr.example(node.result.layout.numel)
         same_device = node.result.layout.device == reader.result.layout.device
@@ -298,8 +296,10 @@ class Grouping:
         position = self.position[next(iter(self.ops(group.members)[-1:]))]
         for value in (*self.inputs(group.members), *self.outputs(group.members)):
             readers = [reader for reader in self.readers[value] if reader in self.signatures]
-            if len(readers) > 2 * _SIBLINGS_TRIED:
-                readers = heapq.nsmallest(2 * _SIBLINGS_TRIED, readers, key=lambda r: abs(self.position[r] - position))
+            if len(readers) > self.tuning.siblings_tried:
+                readers = heapq.nsmallest(
+                    self.tuning.siblings_tried, readers, key=lambda r: abs(self.position[r] - position)
+                )
             others = dict.fromkeys(self.group_of[reader] for reader in readers)
             producer = self.group_of[value.node] if value.node in self.signatures else None
             for other in others:

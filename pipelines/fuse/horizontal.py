@@ -10,11 +10,8 @@ from fusecut.dialects.ir import graph
 from fusecut.dialects.loops.elements import needs_a_loop
 from fusecut.pipelines.fuse.grouping import Group, Grouping
 
-# CUDA passes 4 KiB of parameters, and each part is compiled separately.
-MAX_PARTS = 24
+# CUDA passes 4 KiB of parameters.
 MAX_OPERANDS = 200
-# A bundle makes all its results at once, so it holds them earlier or its operands longer than its parts would.
-MAX_BYTES_HELD = 32 << 20
 
 
 def _levels(grouping: Grouping, groups: Iterable[Group], edges: dict[Group, set[Group]]) -> dict[Group, int]:
@@ -47,8 +44,8 @@ def bundle(grouping: Grouping) -> None:
             bundled, total_operands, total_held = open_bundles[key]
             parts = (bundled.parts or [bundled.members]) + [group.members]
             fits = total_operands + operands <= (grouping.target.max_operands or MAX_OPERANDS)
-            fits = fits and total_held + held <= MAX_BYTES_HELD
-            may_join = fits and len(parts) <= MAX_PARTS and _read_apart(grouping, bundled, group)
+            fits = fits and total_held + held <= grouping.tuning.max_bundle_bytes
+            may_join = fits and len(parts) <= grouping.tuning.max_bundle_parts and _read_apart(grouping, bundled, group)
             if may_join and (merged := grouping.merge(bundled, group)):
                 merged.parts = parts
                 open_bundles[key] = merged, total_operands + operands, total_held + held

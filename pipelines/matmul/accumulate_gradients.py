@@ -18,15 +18,16 @@ from fusecut.pipelines.matmul.common import MatrixBuilder
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
-# The parts of a smaller sum take little memory, and one kernel that adds them all moves fewer bytes.
-MIN_BYTES = 64 << 20
 
 
 def run(module: Module, options: Options) -> None:
     for function in module.functions.values() if module.target.has_generator else ():
         with MatrixBuilder(function, module.target) as builder:
             for total in sums.totals(builder):
-                is_large = total.result.layout.dtype == torch.float32 and total.result.nbytes >= MIN_BYTES
+                is_large = (
+                    total.result.layout.dtype == torch.float32
+                    and total.result.nbytes >= module.tuning.min_accumulated_bytes
+                )
                 if is_large and len(parts := _parts(builder, total)) > 1:
                     _accumulate(builder, total, parts)
 

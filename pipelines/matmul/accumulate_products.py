@@ -50,8 +50,8 @@ def _chain(builder: MatrixBuilder, total: Node, depends: dict[Value, int]) -> di
 
 
 def _adds_for_free(matmul: Matmul) -> bool:
-    gpu, shape = matmul.processor, matmul.shape
-    return matmul.bias is None and matmul_seconds(gpu, shape, accumulates=True) <= matmul_seconds(gpu, shape)
+    shape = matmul.shape
+    return matmul.bias is None and matmul_seconds(matmul, shape, accumulates=True) <= matmul_seconds(matmul, shape)
 
 
 def _accumulate(builder: MatrixBuilder, total: Node, chain: dict[Value, Matmul]) -> None:

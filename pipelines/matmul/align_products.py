@@ -22,6 +22,7 @@ from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Module, Node
 from fusecut.dialects.ir.layout import Layout
+from fusecut.dialects.tuning import Tuning
 from fusecut.pipelines.matmul.common import (
     ALIGNMENT,
     Matmul,
@@ -35,12 +36,8 @@ from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
 
-# On an H100, GPT-2 spent 4.5 ms in a misaligned kernel for a head whose three matmuls take 1.1 ms each when aligned.
-MISALIGNED_SLOWDOWN = 3.0
-# A long dimension is padded to whole 128-byte lines, which adds at most 3% to it.
-_LINE, _LONG = 64, 2048
-# A result that only the caller gets is made in blocks of about this size, each of whole tiles of the library.
-_BLOCK_BYTES, _TILE_ROWS = 64 << 20, 256
+# Half-precision elements in a line of the cache, and the rows in the library's largest tile.
+_LINE, _TILE_ROWS = 64, 256
 
 
 def run(module: Module, options: Options) -> None:
@@ -54,10 +51,10 @@ def run(module: Module, options: Options) -> None:
                 builder.share(matrix, replace(padded, sizes=matrix.sizes))
 
 
-def _aligned(size: Size) -> Size:
+def _aligned(size: Size, tuning: Tuning) -> Size:
     if not isinstance(size, int) or size % ALIGNMENT == 0 or size == 1:
         return size
-    unit = _LINE if size >= _LONG else ALIGNMENT
+    unit = _LINE if size >= tuning.min_line_padded else ALIGNMENT
     return -(-size // unit) * unit
 
 
@@ -86,7 +83,7 @@ def _pad_row_sums(builder: MatrixBuilder, matrix: Matrix, padded: Matrix) -> Non
 
 class _Aligner:
     def __init__(self, builder: MatrixBuilder) -> None:
-        self.builder = builder
+        self.builder, self.tuning = builder, builder.target.tuning
         # A matrix that is stored row by row and its new sizes -> its padded form.
         self.padded: dict[tuple[Matrix, tuple[Size, Size]], Matrix] = {}
 
@@ -95,9 +92,9 @@ class _Aligner:
         (rows, terms, columns), gpu = matmul.shape, matmul.processor
         # Only a dimension along which some matrix is contiguous needs alignment.
         shape = (
-            _aligned(rows) if left.inner == 0 else rows,
-            _aligned(terms) if left.inner == 1 or right.inner == 0 else terms,
-            _aligned(columns),
+            _aligned(rows, self.tuning) if left.inner == 0 else rows,
+            _aligned(terms, self.tuning) if left.inner == 1 or right.inner == 0 else terms,
+            _aligned(columns, self.tuning),
         )
         if shape == matmul.shape:
             return
@@ -107,12 +104,18 @@ class _Aligner:
         is_resized = (shape[0], shape[2]) != result.sizes
         if is_resized and self.builder.needs_a_copy(result, replace(result, strides=(shape[2], 1))):
             copied.append(result.nbytes)
-        before = matmul_seconds(gpu, matmul.shape, MISALIGNED_SLOWDOWN)
-        if matmul_seconds(gpu, shape) + sum(copy_seconds(gpu, size) for size in copied) >= before:
+        before = matmul_seconds(matmul, matmul.shape, self.tuning.misaligned_slowdown)
+        if matmul_seconds(matmul, shape) + sum(copy_seconds(gpu, size) for size in copied) >= before:
             return
         padded = [self._pad(node, matrix, sizes) for matrix, sizes in wanted]
         is_only_returned = all(reader is None for reader, _ in self.builder.reads(node.result))
-        if is_resized and is_only_returned and left.inner and isinstance(rows, int) and result.nbytes > _BLOCK_BYTES:
+        if (
+            is_resized
+            and is_only_returned
+            and left.inner
+            and isinstance(rows, int)
+            and result.nbytes > self.tuning.padded_block_bytes
+        ):
             self._multiply_in_blocks(node, *padded)
             return
         whole = self.builder.multiply(node, *padded)
@@ -126,7 +129,7 @@ class _Aligner:
         """Copies the result out a block of rows at a time, so that it never exists twice."""
         builder, layout = self.builder, node.result.layout
         rows, columns = map(expr.example, layout.sizes)
-        step = max(_BLOCK_BYTES // (columns * layout.dtype.itemsize) // _TILE_ROWS, 1) * _TILE_ROWS
+        step = max(self.tuning.padded_block_bytes // (columns * layout.dtype.itemsize) // _TILE_ROWS, 1) * _TILE_ROWS
         args = [[rows, columns], list(layout.strides), layout.dtype, None, torch.device(layout.device), None]
         result = builder.add(node, aten.empty_strided.default, args, layout)
         for start in range(0, rows, step):

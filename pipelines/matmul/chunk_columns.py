@@ -28,11 +28,6 @@ from fusecut.pipelines.matmul.common import Matmul, Matrix, MatrixBuilder
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
-# No chunk is smaller, so that its matmuls fill a GPU.
-CHUNK_BYTES = 160 << 20
-_MAX_CHUNKS = 6
-# An output layer widens at least this much. An MLP does not, and its partial results would be as large as a chunk.
-_MIN_WIDENING = 12
 _TILE_COLUMNS = 256
 
 
@@ -49,9 +44,9 @@ def run(module: Module, options: Options) -> None:
 
 
 def _narrows(matmul: Matmul) -> bool:
-    left, (_, terms, columns) = matmul.factors[0], matmul.shape
-    is_wide = isinstance(terms, int) and terms >= _MIN_WIDENING * expr.example(columns)
-    return is_wide and left.inner == 1 and left.nbytes >= 2 * CHUNK_BYTES
+    left, (_, terms, columns), tuning = matmul.factors[0], matmul.shape, matmul.target.tuning
+    is_wide = isinstance(terms, int) and terms >= tuning.min_output_widening * expr.example(columns)
+    return is_wide and left.inner == 1 and left.nbytes >= 2 * tuning.column_chunk_bytes
 
 
 def _has_whole_rows(value: Value) -> bool:
@@ -127,9 +122,11 @@ class _Chunker:
 
     def run(self) -> None:
         builder, columns = self.builder, expr.example(self.gradient.layout.sizes[-1])
-        self.last = builder.span(self.readers)[-1]
+        self.last, tuning = builder.span(self.readers)[-1], builder.target.tuning
         # The last chunk takes what is left over, so it starts well before any padding.
-        count = min(self.gradient.nbytes // CHUNK_BYTES, _MAX_CHUNKS, columns // (3 * _TILE_COLUMNS))
+        count = min(
+            self.gradient.nbytes // tuning.column_chunk_bytes, tuning.max_column_chunks, columns // (3 * _TILE_COLUMNS)
+        )
         if count < 2:
             return
         starts = [columns * number // count // _TILE_COLUMNS * _TILE_COLUMNS for number in range(count)]

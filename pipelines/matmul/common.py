@@ -22,10 +22,6 @@ aten = torch.ops.aten
 
 # Elements of half precision in the 16 bytes that the tensor-core kernels load at once.
 ALIGNMENT = 8
-# Beyond its launch, a matmul spends about this long filling and draining its pipeline. An estimate.
-_RAMP_SECONDS = 1.5e-6
-# A result of fewer tiles than the GPU has multiprocessors is split along the sum, at up to this cost. An estimate.
-_TILE, _SPLIT_SLOWDOWN = 128, 0.5
 
 
 @dataclass(frozen=True)
@@ -80,7 +76,7 @@ class Matmul:
     """`left @ right + bias`, in half precision on tensor cores. Its operands are read afresh, as edits move them."""
 
     node: Node
-    processor: Processor
+    target: Target
 
     @staticmethod
     def of(node: Node | None, target: Target) -> Matmul | None:
@@ -97,7 +93,11 @@ class Matmul:
             is_row = node.args[0].layout.sizes == result.sizes[1:]
             if not is_row or node.arg("alpha") != 1 or node.arg("beta") != 1:
                 return None
-        return Matmul(node, target.processor(result.device))
+        return Matmul(node, target)
+
+    @property
+    def processor(self) -> Processor:
+        return self.target.processor(self.node.result.layout.device)
 
     @property
     def bias(self) -> Matrix | None:
@@ -115,13 +115,13 @@ class Matmul:
         return (*left.sizes, right.sizes[1])
 
 
-def matmul_seconds(gpu: Processor, shape: Sequence[Size], slowdown: float = 1.0, accumulates: bool = False) -> float:
-    rows, terms, columns = map(expr.example, shape)
-    tiles = -(-rows // _TILE) * -(-columns // _TILE)
-    slowdown *= 1 + _SPLIT_SLOWDOWN * max(0.0, 1 - tiles / gpu.multiprocessors)
+def matmul_seconds(like: Matmul, shape: Sequence[Size], slowdown: float = 1.0, accumulates: bool = False) -> float:
+    (rows, terms, columns), gpu, tuning = map(expr.example, shape), like.processor, like.target.tuning
+    tiles = -(-rows // tuning.matmul_tile) * -(-columns // tuning.matmul_tile)
+    slowdown *= 1 + tuning.matmul_split_slowdown * max(0.0, 1 - tiles / gpu.multiprocessors)
     math = 2 * rows * terms * columns / gpu.matrix_rate * slowdown
     traffic = 2 * (rows * terms + terms * columns + rows * columns * (1 + accumulates)) / gpu.bytes_per_second
-    return gpu.launch_seconds + _RAMP_SECONDS + max(math, traffic)
+    return gpu.launch_seconds + tuning.matmul_ramp_seconds + max(math, traffic)
 
 
 def copy_seconds(gpu: Processor, nbytes: int) -> float:

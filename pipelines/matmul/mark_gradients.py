@@ -20,8 +20,6 @@ from fusecut.dialects.ir.graph import Module, Node
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
-# For a smaller result, the checks take the host longer than the GPU takes to add it.
-MIN_BYTES = 1 << 20
 
 
 def run(module: Module, options: Options) -> None:
@@ -29,7 +27,10 @@ def run(module: Module, options: Options) -> None:
         return
     with Builder(function) as builder:
         for node in builder:
-            is_large = node.target in (aten.mm.default, aten.mm.dtype) and node.result.nbytes >= MIN_BYTES
+            is_large = (
+                node.target in (aten.mm.default, aten.mm.dtype)
+                and node.result.nbytes >= module.tuning.min_added_gradient_bytes
+            )
             if is_large and (positions := _gradients(builder, node)):
                 node.attrs[attr.GRADIENTS] = (len(function.outputs), *positions)
 

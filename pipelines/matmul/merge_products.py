@@ -42,10 +42,6 @@ aten = torch.ops.aten
 
 # Which of a matmul's rows, terms and columns its members lie side by side in.
 _ROWS, _TERMS, _COLUMNS = range(3)
-# Merging keeps the operands of all members alive at once. A sum over many steps may hold this much for it.
-MAX_JOINED_BYTES = 1 << 29
-# A matmul that is this many times narrower than the widest of its group is merged only with its like.
-_THIN = 16
 
 
 def run(module: Module, options: Options) -> None:
@@ -115,7 +111,11 @@ def _may_round_once(matmul: Matmul) -> bool:
 def _by_width(matmuls: Collection[Matmul], axis: int) -> list[list[Matmul]]:
     """Adapters are joined at next to no cost. Joining them to their layers would copy the layers' weights."""
     widest = max(expr.example(matmul.shape[axis]) for matmul in matmuls)
-    thin = [matmul for matmul in matmuls if _THIN * expr.example(matmul.shape[axis]) <= widest]
+    thin = [
+        matmul
+        for matmul in matmuls
+        if matmul.target.tuning.thin_matmul_ratio * expr.example(matmul.shape[axis]) <= widest
+    ]
     return [group for group in ([matmul for matmul in matmuls if matmul not in thin], thin) if group]
 
 
@@ -241,12 +241,12 @@ class _Merger:
         # These may be chunks of rows, made one after the other so that the whole never exists.
         if merge.axis == _ROWS and not merge.members[0].node.is_backward:
             joins = [*joins, _Join(tuple(Matrix.of(member.node.result) for member in merge.members), 0)]
-        return all(join.nbytes <= MAX_JOINED_BYTES for join in joins)
+        return all(join.nbytes <= self.builder.target.tuning.max_merged_bytes for join in joins)
 
     def _pays(self, merge: _Merge) -> bool:
         gpu = merge.members[0].processor
-        before = sum(matmul_seconds(gpu, member.shape) for member in merge.members)
-        after = matmul_seconds(gpu, merge.shape)
+        before = sum(matmul_seconds(member, member.shape) for member in merge.members)
+        after = matmul_seconds(merge.members[0], merge.shape)
         results = [Matrix.of(member.node.result) for member in merge.members]
         if merge.axis == _TERMS:
             # The kernel that adds reads each partial result.

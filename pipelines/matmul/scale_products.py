@@ -23,8 +23,6 @@ from fusecut.pipelines.matmul.common import Matmul, Matrix, MatrixBuilder, comes
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
-# The matrix that takes the factor is at least this many times smaller than the one that loses it.
-MIN_RATIO = 8
 # Factors beyond this, or below its reciprocal, could take a matrix out of its range.
 MAX_FACTOR = 2.0**16
 
@@ -46,9 +44,9 @@ def _is_scaling(node: Node) -> bool:
     return source.addresses_like(result) and 1 / MAX_FACTOR <= abs(node.args[1]) <= MAX_FACTOR
 
 
-def _taker(choices: Sequence[Value], scaling: Node) -> Value | None:
+def _taker(builder: MatrixBuilder, choices: Sequence[Value], scaling: Node) -> Value | None:
     """A small matrix, if possible one that a kernel makes anyway."""
-    most = expr.example(scaling.result.layout.numel) / MIN_RATIO
+    most = expr.example(scaling.result.layout.numel) / builder.target.tuning.min_scaled_ratio
     small = [value for value in choices if expr.example(value.layout.numel) <= most]
     return min(small, key=lambda v: (not comes_from_a_kernel(Matrix.of(v)), expr.example(v.layout.numel)), default=None)
 
@@ -76,7 +74,7 @@ def _move_before_matmul(builder: MatrixBuilder, scaling: Node) -> bool:
         return False
     if any(reader is None for reader, _ in builder.reads(scaling.result)):
         return False
-    if (operand := _taker(node.args, scaling)) is None:
+    if (operand := _taker(builder, node.args, scaling)) is None:
         return False
     _scale_operand(builder, node, node.args.index(operand), factor)
     builder.substitute(scaling.result, source)
@@ -92,7 +90,11 @@ def _move_past_matmuls(builder: MatrixBuilder, scaling: Node) -> None:
         if reader is None or reader.target != aten.mm.default or not Matmul.of(reader, builder.target):
             return
         others = [operand for operand in reader.args if operand.root is not scaling.result]
-        if not others or not _is_alike(reader, scaling) or not (to := _taker([*others, reader.result], scaling)):
+        if (
+            not others
+            or not _is_alike(reader, scaling)
+            or not (to := _taker(builder, [*others, reader.result], scaling))
+        ):
             return
         moves.append((reader, to))
     for reader, to in moves:

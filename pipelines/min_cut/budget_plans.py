@@ -18,16 +18,6 @@ from fusecut.pipelines.analysis import peak_memory
 from fusecut.pipelines.min_cut.costs import Costs
 from fusecut.pipelines.min_cut.joint import Plan, sources
 
-# A segment holds at least this many times the bytes that cross its boundary.
-_SEGMENT_TO_BOUNDARY = 2
-# Between two cuts, another is sought while they differ by this share of the saved bytes.
-_CUT_GAP = 0.06
-# A plan lowers the estimated peak by at least this share, and a new cut spreads in steps of about this share of it.
-_LEAST_GAIN = 0.01
-_STEP = 0.04
-# While other ways remain, recomputation must take this share of the bytes that it frees off the peak.
-_WORTHWHILE = 0.5
-
 
 class Candidate(NamedTuple):
     plan: Plan
@@ -37,7 +27,7 @@ class Candidate(NamedTuple):
 
 class BudgetPlans:
     def __init__(self, costs: Costs, default: Plan) -> None:
-        self.costs, self.joint, self.default = costs, costs.joint, default
+        self.costs, self.joint, self.tuning, self.default = costs, costs.joint, costs.target.tuning, default
         # An op that forward took over from backward belongs where its operands are made.
         self.place: dict[Node, int] = {}
         for node in self.joint.early:
@@ -82,13 +72,13 @@ class BudgetPlans:
                 chosen.update(node for node in base.recomputed if self.place[node] >= end)
                 plan = self.costs.plan(chosen)
                 candidate = Candidate(plan, self._held(plan), self.estimate(plan))
-                needed = max(_LEAST_GAIN * current.estimate, worth * (current.saved - candidate.saved))
+                needed = max(self.tuning.min_plan_gain * current.estimate, worth * (current.saved - candidate.saved))
                 if current.estimate - candidate.estimate > needed:
                     yield (current := candidate)
 
     def _steps(self, base: Plan, target: Plan, boundaries: list[int], peak: int) -> list[int]:
         """How far into forward the target reaches at each step. The last segment often gains nothing."""
-        count = max(1, round((self._held(base) - self._held(target)) / max(1, peak * _STEP)))
+        count = max(1, round((self._held(base) - self._held(target)) / max(1, peak * self.tuning.plan_step)))
         stride = max(1, len(boundaries) // count)
         return [*boundaries[::-stride][::-1], len(self.width)]
 
@@ -98,7 +88,7 @@ class BudgetPlans:
         banned = self._crossing(finest)
         whole = self.costs.smallest(banned)
         for plan in self._between(self.default, whole, banned):
-            yield plan, finest, _WORTHWHILE
+            yield plan, finest, self.tuning.worthwhile_share
         yield whole, finest, 0
 
         previous, best, count = finest, self.estimate(whole), len(finest) + 1
@@ -113,7 +103,7 @@ class BudgetPlans:
     def _between(self, fast: Plan, small: Plan, banned: set[Node]) -> Iterator[Plan]:
         """The cuts between two others, found at the price of memory where those two cost the same."""
         gap = self._held(fast) - self._held(small)
-        if gap > _CUT_GAP * self._held(self.default):
+        if gap > self.tuning.cut_gap * self._held(self.default):
             price = (self.costs.total(small) - self.costs.total(fast)) / gap
             middle = self.costs.cheapest(banned, max(price, 0))
             if self._held(small) < self._held(middle) < self._held(fast):
@@ -128,7 +118,7 @@ class BudgetPlans:
         """The narrowest places that are at least `length` saved bytes apart."""
         taken, found = [0], []
         for place in sorted({self.place[node] for node in self.forward}, key=lambda p: (self.width[p], p)):
-            distance, room = self.distance[place], max(length, _SEGMENT_TO_BOUNDARY * self.width[place], 1)
+            distance, room = self.distance[place], max(length, self.tuning.segment_to_boundary * self.width[place], 1)
             index = bisect(taken, distance)
             apart = all(abs(distance - other) >= room for other in taken[index - 1 : index + 1])
             if apart and distance < self.distance[-1]:

@@ -22,13 +22,6 @@ from fusecut.pipelines.min_cut.joint import Joint, Plan, sources
 
 aten = torch.ops.aten
 
-# Bytes of traffic that holding one byte until backward is worth. Above 1, an operand of a weight's gradient is written
-# again by a kernel that reads its inputs anyway. Below 2, nothing is recomputed by a kernel of its own.
-MEMORY_PRICE = 1.5
-# The share of a kernel's arithmetic that its loads and stores do not hide. Philox is too heavy to hide at all.
-_EXPOSED_ARITHMETIC = 0.02
-_INSTRUCTIONS_PER_OP = 5
-_INSTRUCTIONS_PER_DRAW = 20
 # A price of memory that outweighs time, as a multiple of what the average byte costs to recompute.
 _DOMINANT = 1000
 _STATES = (graph.RNG_STATE, graph.RESERVE)
@@ -36,7 +29,7 @@ _STATES = (graph.RNG_STATE, graph.RESERVE)
 
 class Costs:
     def __init__(self, joint: Joint, target: Target) -> None:
-        self.joint, self.target = joint, target
+        self.joint, self.target, self.tuning = joint, target, target.tuning
         self.kinds = {node: facts.kind_of(node) for node in joint.reads}
         grouping = Grouping(Graph(joint.primals, joint.forward, joint.outputs), target).fuse()
         self.fusable = {
@@ -234,12 +227,12 @@ class Costs:
             return math.inf
         size = storage_root(value).nbytes
         if storage_root(value) in self.joint.overwritten:
-            return size * (3 + MEMORY_PRICE)
+            return size * (3 + self.tuning.memory_price)
         if signature.role(value) == signature.PARAMETER:
             return 0
         if value in self.packed:
-            return size / 8 * (2 + MEMORY_PRICE)
-        return size * (1 + (value not in self.written) + MEMORY_PRICE) + 1
+            return size / 8 * (2 + self.tuning.memory_price)
+        return size * (1 + (value not in self.written) + self.tuning.memory_price) + 1
 
     def _recompute_cost(self, node: Node) -> float:
         kind, reads = self.kinds[node], self.joint.reads[node]
@@ -248,15 +241,13 @@ class Costs:
             return 0
         processor = self.target.processor(layouts[0].device)
         if node not in self.fusable or kind is Kind.SCATTER:
-            return backend_for(node).seconds(node, processor) * processor.bytes_per_second + sum(
+            return backend_for(node).seconds(node, self.target) * processor.bytes_per_second + sum(
                 value.nbytes for value in node.results
             )
 
         result = node.result
         elements = expr.example((node.args[0] if kind is Kind.REDUCTION else result).layout.numel)
-        instructions = (
-            _INSTRUCTIONS_PER_DRAW if node.target == graph.DRAW else _INSTRUCTIONS_PER_OP * _EXPOSED_ARITHMETIC
-        )
+        instructions = self.tuning.draw_instructions if node.target == graph.DRAW else self.tuning.exposed_instructions
         total = 0 if node.is_backward else elements * instructions * processor.bytes_per_second / processor.scalar_rate
         # A parameter is free to save, but not to read.
         total += sum(
@@ -277,7 +268,7 @@ def seconds_to_run(function: Graph, target: Target) -> float:
     for node in function.nodes:
         if not node.is_view and (layout := next((value.layout for value in node.results if value.layout), None)):
             processor, fuses = target.processor(layout.device), facts.why_not_fusable(node) is None
-            total += layout.nbytes / processor.bytes_per_second if fuses else backend_for(node).seconds(node, processor)
+            total += layout.nbytes / processor.bytes_per_second if fuses else backend_for(node).seconds(node, target)
     return total
 
 

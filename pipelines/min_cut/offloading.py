@@ -12,9 +12,6 @@ from fusecut.dialects.ir.graph import Graph, Value
 from fusecut.pipelines.min_cut.costs import Costs, seconds_to_run
 from fusecut.pipelines.min_cut.joint import Plan
 
-# A smaller value is not worth the calls that a copy takes.
-MIN_BYTES = 1 << 20
-
 
 def _link(costs: Costs, value: Value) -> float:
     return costs.target.processor(value.layout.device).link_bytes_per_second
@@ -41,7 +38,7 @@ def with_offloaded(costs: Costs, plan: Plan, chosen: Iterable[Value]) -> Plan:
 
 
 def everything(costs: Costs, plan: Plan) -> list[Value]:
-    return [value for value in _movable(costs, plan) if value.nbytes >= MIN_BYTES]
+    return [value for value in _movable(costs, plan) if value.nbytes >= costs.tuning.min_offloaded_bytes]
 
 
 def hidden(costs: Costs, plan: Plan) -> list[Value]:

@@ -26,8 +26,6 @@ from fusecut.dialects.target import Target
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
-# On an H100, grouped convolutions gained with small windows, and lost an eighth with one of 128 elements.
-_MAX_GROUPED_WINDOW = 49
 
 
 def run(module: Module, options: Options) -> None:
@@ -48,7 +46,7 @@ def _gains(node: Node, target: Target) -> bool:
     if not _is_image(image) or not target.processor(image.layout.device).has_tensor_cores:
         return False
     window = expr.example(expr.product(node.arg("weight").layout.sizes[2:]))
-    is_wide = node.arg("groups") != 1 and window > _MAX_GROUPED_WINDOW
+    is_wide = node.arg("groups") != 1 and window > target.tuning.max_grouped_window
     return image.layout.dtype in HALVES and image.layout.numel != 0 and not is_wide
 
 

@@ -33,7 +33,7 @@ def run(module: Module, options: Options) -> None:
     for function in module.functions.values():
         if chunks := function.attrs.pop(attr.ROW_CHUNKS, 0):
             with MatrixBuilder(function, module.target) as builder:
-                for matmul in rows.widening(builder):
+                for matmul in rows.widening(builder, module.tuning):
                     if matmul.result in builder and (chain := rows.chain_around(builder, matmul)):
                         _Chunker(builder, chain).run(chunks)
 

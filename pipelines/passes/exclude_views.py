@@ -20,9 +20,8 @@ from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import expr, graph, signature
 from fusecut.dialects.ir.graph import Graph, Module, Node, overloads, remap
 from fusecut.dialects.ir.layout import Layout
-from fusecut.dialects.loops.cost import MIN_SINGLE_OP_ELEMENTS
+from fusecut.dialects.tuning import Tuning
 from fusecut.pipelines.options import Options
-from fusecut.runtime import redirects
 
 aten = torch.ops.aten
 # PyTorch computes these to float32's last bit, and in half precision is then bound by arithmetic, not by memory.
@@ -33,25 +32,30 @@ def run(module: Module, options: Options) -> None:
     for function in module.functions.values():
         with Builder(function) as builder:
             for node in builder:
-                if node.target == graph.GROUP and node.body and not _is_worth_a_kernel(builder, node, options):
+                if (
+                    node.target == graph.GROUP
+                    and node.body
+                    and not _is_worth_a_kernel(builder, node, options, module.tuning)
+                ):
                     _dissolve(builder, node, node.body)
 
 
-def _is_worth_a_kernel(builder: Builder, group: Node, options: Options) -> bool:
+def _is_worth_a_kernel(builder: Builder, group: Node, options: Options, tuning: Tuning) -> bool:
     assert group.body is not None
     ops = [op for op in group.body.nodes if not op.is_view]
     if len(ops) != 1:
         return bool(ops)
-    return options.fuse_single_ops or _beats_pytorch(ops[0]) or (options.cuda_graphs and _spares_a_copy(builder, group))
+    is_wanted = options.fuse_single_ops or _beats_pytorch(ops[0], tuning)
+    return is_wanted or (options.cuda_graphs and _spares_a_copy(builder, group, tuning))
 
 
-def _spares_a_copy(builder: Builder, group: Node) -> bool:
+def _spares_a_copy(builder: Builder, group: Node, tuning: Tuning) -> bool:
     """A CUDA graph copies each tangent and result, unless it is large and only our kernels touch it."""
     ends = [operand.root for operand in group.operands if signature.role(operand.root) == signature.TANGENT]
     ends += [result for result in group.results if result in signature.results(builder.function).outputs]
     is_alone = len(builder.function.nodes) == 1
     return not is_alone and any(
-        value.layout and value.layout.is_cuda and value.nbytes >= redirects.MIN_BYTES for value in ends
+        value.layout and value.layout.is_cuda and value.nbytes >= tuning.min_redirected_bytes for value in ends
     )
 
 
@@ -66,12 +70,12 @@ def _dissolve(builder: Builder, group: Node, body: Graph) -> None:
     builder.erase(group)
 
 
-def _beats_pytorch(op: Node) -> bool:
+def _beats_pytorch(op: Node, tuning: Tuning) -> bool:
     if op.target in (graph.DRAW, graph.PACK_BITS, graph.UNPACK_BITS, *facts.POOLING):
         return True
     result, kind = op.result.layout, facts.kind_of(op)
     layouts = [value.layout for value in facts.operands_read(op) if value.layout]
-    if max(expr.example(each.numel) for each in (result, *layouts)) < MIN_SINGLE_OP_ELEMENTS:
+    if max(expr.example(each.numel) for each in (result, *layouts)) < tuning.min_single_op_elements:
         return False
     if not result.is_cuda:  # PyTorch's loops are as good as ours, unless they transpose
         return kind is Kind.POINTWISE and any(_transposes(layout, result) for layout in layouts)

@@ -20,12 +20,11 @@ from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Module, Node, Value, overloads
 from fusecut.dialects.ir.layout import Layout
+from fusecut.dialects.tuning import Tuning
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
 _SORTS = frozenset(overloads("sort.default sort.stable"))
-# Up to this length, PyTorch sorts within one thread block.
-MIN_NARROWED_KEYS = 4097
 
 
 def run(module: Module, options: Options) -> None:
@@ -34,7 +33,7 @@ def run(module: Module, options: Options) -> None:
             with Builder(function) as builder:
                 for node in builder:
                     if node.target in _SORTS:
-                        _narrow_keys(builder, node)
+                        _narrow_keys(builder, node, module.tuning)
                     elif node.target == graph.UPDATE:
                         _gather_instead(builder, node)
                 builder.remove_dead()
@@ -145,12 +144,12 @@ def _limit(value: Value) -> int | None:
     return None
 
 
-def _narrow_keys(builder: Builder, node: Node) -> None:
+def _narrow_keys(builder: Builder, node: Node, tuning: Tuning) -> None:
     keys, (values, order) = node.args[0], node.results
     if keys.layout.rank != 1 or keys.layout.dtype != torch.int64 or keys.layout.opaque is not None:
         return
     limit = _limit(keys)
-    if limit is None or limit > 1 << 15 or expr.example(keys.layout.numel) < MIN_NARROWED_KEYS:
+    if limit is None or limit > 1 << 15 or expr.example(keys.layout.numel) <= tuning.max_wide_keys:
         return
     narrow = replace(values.layout, dtype=torch.uint8 if limit <= 256 else torch.int16)
     cast = builder.add(node, aten._to_copy.default, [keys, narrow.dtype, None, None, None, False, None], narrow)

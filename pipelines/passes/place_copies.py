@@ -22,9 +22,6 @@ from fusecut.dialects.ir.graph import Graph, Module, Node, Value
 from fusecut.dialects.target import Target
 from fusecut.pipelines.options import Options
 
-# Where the link cannot keep up, the device waits, so that copies hold no more than this many of the largest value.
-MAX_UNDER_WAY = 3
-
 
 def run(module: Module, options: Options) -> None:
     forward, backward = module.functions.get("forward"), module.functions.get("backward")
@@ -42,7 +39,7 @@ def _starts(nodes: list[Node], target: Target) -> list[float]:
 
     def seconds(node: Node) -> float:
         layout = next((value.layout for value in node.results if value.layout), None)
-        return backend_for(node).seconds(node, target.processor(layout.device)) if layout and not node.is_view else 0
+        return backend_for(node).seconds(node, target) if layout and not node.is_view else 0
 
     return [0, *accumulate(map(seconds, nodes))]
 
@@ -51,10 +48,10 @@ def _copy_seconds(value: Value, target: Target) -> float:
     return value.nbytes / target.processor(value.layout.device).link_bytes_per_second
 
 
-def _windows(values: list[Value]) -> list[int]:
+def _windows(values: list[Value], target: Target) -> list[int]:
     """For each value, how many from it on may be under way together."""
     ends = [0, *accumulate(value.nbytes for value in values)]
-    limit = MAX_UNDER_WAY * max((value.nbytes for value in values), default=0)
+    limit = target.tuning.max_copies_under_way * max((value.nbytes for value in values), default=0)
     return [bisect_right(ends, start + limit) - 1 - number for number, start in enumerate(ends[:-1])]
 
 
@@ -67,7 +64,7 @@ def _offload(forward: Graph, positions: list[int], target: Target) -> None:
     ops, starts = [*forward.nodes, None], _starts(forward.nodes, target)
     number = {node: place for place, node in enumerate(forward.nodes)}
     ready = sorted((number.get(forward.outputs[position].root.node, -1) + 1, position) for position in positions)
-    link_is_free, views, windows = 0.0, [], _windows([forward.outputs[position] for _, position in ready])
+    link_is_free, views, windows = 0.0, [], _windows([forward.outputs[position] for _, position in ready], target)
     with Builder(forward) as builder:
         for count, (place, position) in enumerate(ready):
             value = given = forward.outputs[position]
@@ -94,7 +91,7 @@ def _fetch(backward: Graph, target: Target) -> None:
             del host.attrs[attr.OFFLOADED]
         uses = {arg: min(number[reader] for reader, _ in reads) for arg in marked if (reads := builder.reads(arg))}
         needed, places, next_start = sorted(uses, key=uses.__getitem__), {}, starts[-1]
-        for (count, arg), window in zip(reversed(list(enumerate(needed))), _windows(needed[::-1])):
+        for (count, arg), window in zip(reversed(list(enumerate(needed))), _windows(needed[::-1], target)):
             next_start = min(next_start, starts[uses[arg]]) - _copy_seconds(arg, target)
             earliest = uses[needed[count - window]] if count >= window else 0
             places[arg] = max(min(bisect_right(starts, next_start) - 1, uses[arg]), earliest)

@@ -20,9 +20,6 @@ from fusecut.dialects.loops import lowering
 from fusecut.dialects.target import Target
 from fusecut.pipelines.options import Options
 
-# A kernel's result of this size, such as the gradient of a chunk of logits, may take the place of a matmul's.
-MIN_OVERWRITTEN_BYTES = 120 << 20
-
 
 def run(module: Module, options: Options) -> None:
     for function in module.functions.values():
@@ -181,7 +178,9 @@ def _accumulate_in_place(builder: Builder, node: Node) -> None:
 def _overwrite_products(function: Graph, target: Target) -> None:
     """Lets a kernel write a large result over the result of a matmul, if it is the last to read that."""
     kernels = [node for node in function.nodes if node.target == graph.GROUP and attr.WRITES not in node.attrs]
-    large = [(node, each) for node in kernels for each in node.results if each.nbytes >= MIN_OVERWRITTEN_BYTES]
+    large = [
+        (node, each) for node in kernels for each in node.results if each.nbytes >= target.tuning.min_overwritten_bytes
+    ]
     if not large:
         return
     analysis = _Analysis(function, target)

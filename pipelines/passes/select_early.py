@@ -9,7 +9,9 @@ log-probabilities out of memory in forward, and make its backward one pass.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -21,19 +23,19 @@ from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.graph import Module, Node, Value, remap
 from fusecut.dialects.ir.layout import Layout
+from fusecut.dialects.tuning import Tuning
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
-# A gather moves up only if it keeps at most one element in this many, and through at most this many ops.
-MIN_SHRINK = 16
-MAX_DEPTH = 8
 
 
 def run(module: Module, options: Options) -> None:
+    rewrites: dict[Any, Callable[[Node], list[Node]]] = {aten.sum.dim_IntList: _sum_of_one_hot}
+    rewrites[aten.gather.default] = partial(_hoist_gather, tuning=module.tuning)
     for function in module.functions.values():
         with Builder(function) as builder:
             for node in builder:
-                rewrite = {aten.gather.default: _hoist_gather, aten.sum.dim_IntList: _sum_of_one_hot}.get(node.target)
+                rewrite = rewrites.get(node.target)
                 if rewrite and not facts.why_not_fusable(node) and (new := rewrite(node)):
                     for each in new:
                         builder.insert(each, node)
@@ -46,9 +48,9 @@ def _is_constant_along(arg: Any, dim_from_end: int) -> bool:
     return not layout or layout.rank < -dim_from_end or layout.sizes[dim_from_end] == 1
 
 
-def _hoist_gather(gather: Node) -> list[Node]:
+def _hoist_gather(gather: Node, tuning: Tuning) -> list[Node]:
     source, index, result = gather.args[0], gather.arg("index"), gather.result.layout
-    if not result.rank or expr.example(source.layout.numel) < MIN_SHRINK * expr.example(result.numel):
+    if not result.rank or expr.example(source.layout.numel) < tuning.min_gather_shrink * expr.example(result.numel):
         return []
     dim = gather.arg("dim") % result.rank - result.rank
     if any(a != b for d, (a, b) in enumerate(zip(source.layout.sizes, result.sizes), -result.rank) if d != dim):
@@ -59,7 +61,7 @@ def _hoist_gather(gather: Node) -> list[Node]:
     def pick(value: Value, depth: int) -> Value:
         if value not in picked:
             producer, layout = value.node, replace(result, dtype=value.layout.dtype)
-            rows = _row_operands(producer, dim) if producer and depth < MAX_DEPTH else []
+            rows = _row_operands(producer, dim) if producer and depth < tuning.max_gather_depth else []
             if producer and rows:
                 args = remap(producer.args, {operand: pick(operand, depth + 1) for operand in rows})
                 nodes.append(gather.derive(producer.target, args, layout))

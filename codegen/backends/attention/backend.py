@@ -20,7 +20,7 @@ from fusecut.dialects.attention import ops
 from fusecut.dialects.attention.problem import Problem, describe, structure
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Graph, Node
-from fusecut.dialects.target import Processor, Target
+from fusecut.dialects.target import Target
 
 _NAMES = {"output": "forward", "key_gradient": "backward_keys", "value_gradient": "backward_keys"}
 
@@ -40,31 +40,32 @@ class AttentionBackend(Backend):
     def claims(self, node: Node) -> bool:
         return node.target == graph.ATTENTION
 
-    def busy_seconds(self, node: Node, processor: Processor) -> float:
-        """Each step is one product."""
+    def busy_seconds(self, node: Node, target: Target) -> float:
+        """Each step is one matmul."""
         problem = _problem(node.body)
         if node.body is None or "peaks" in problem.named:
             return 0
         work = 2.0 * math.prod(map(expr.example, (*problem.sizes, problem.layout("query").sizes[3])))
-        return sum(op.target in ops.STEPS for op in node.body.nodes) * work / processor.matrix_rate
+        return (
+            sum(op.target in ops.STEPS for op in node.body.nodes) * work / target.processor(problem.device).matrix_rate
+        )
 
-    def workspace(self, node: Node) -> int:
+    def workspace(self, node: Node, target: Target) -> int:
         problem = _problem(node.body)
-        return 0 if "marks" in problem.named else blocked.workspace(problem)
+        return 0 if "marks" in problem.named else blocked.workspace(problem, target.tuning)
 
     def generate(self, node: Node, target: Target, fallback: Callable[[], Callable[..., Any]]) -> Launchable:
         body = node.body
         assert body is not None
         key, problem = (structure(body), target), _problem(body)
-        processor = target.processor(problem.device)
         if "marks" not in problem.named:
             loop = shared_variants.get(
-                key, lambda: Variants(f"{_name(problem)}_block", [blocked.body(problem, processor)], {}, target)
+                key, lambda: Variants(f"{_name(problem)}_block", [blocked.body(problem, target)], {}, target)
             )
             return blocked.Blocked(node, problem, loop, fallback)
         if "peaks" not in problem.named:
             return _TiledKernel.of(node, shared_variants.get(key, lambda: _TiledVariants(problem, target)), fallback)
-        loops = marks.bodies(problem, processor)
+        loops = marks.bodies(problem, target)
         names = ["fusecut_attention_peaks", "fusecut_attention_marks"][-len(loops) :]
         variants = (
             shared_variants.get((*key, n), partial(Variants, n, [loop], {}, target)) for n, loop in zip(names, loops)
@@ -74,7 +75,7 @@ class AttentionBackend(Backend):
 
 class _TiledVariants(Variants):
     def __init__(self, problem: Problem, target: Target) -> None:
-        self.problem, self.formulas = problem, Formulas(problem, target.processor(problem.device))
+        self.problem, self.formulas = problem, Formulas(problem, target)
         super().__init__(_name(problem), [self.formulas.body], {}, target)
 
     def make(self, values: Mapping[str, int], misaligned: tuple[int, ...]) -> Variant:

@@ -20,26 +20,25 @@ from fusecut.dialects.ir.layout import Layout, dense_strides
 from fusecut.dialects.loops.body import Body, Level, Store
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Address, Fold, Term, apply, select
-from fusecut.dialects.target import Processor
+from fusecut.dialects.target import Target
+from fusecut.dialects.tuning import Tuning
 
-# The scores in a block, on the CPU and on a GPU. No block has fewer queries than a tile.
-BLOCK_ELEMENTS = 1 << 22, 1 << 25
 # The queries in the block at hand, and one more than the position of its first: a size symbol is never 0.
 _SYMBOLS = COUNT, START = f"scount_{ops.TILE}", "sstart_1"
 # The kernel's buffers after the op's own. Each has an element for each score of the block.
 SCRATCH = "products", "of_weights", "is_kept", "weights", "gradient"
 
 
-def block_queries(sizes: Sequence[Size], device: str) -> Size:
+def block_queries(sizes: Sequence[Size], device: str, tuning: Tuning) -> Size:
     batch, heads, queries, keys = sizes
-    tiles = expr.floordiv(BLOCK_ELEMENTS[device != "cpu"], batch * heads * keys * ops.TILE)
+    tiles = expr.floordiv(tuning.block_scores[device != "cpu"], batch * heads * keys * ops.TILE)
     return expr.minimum(expr.maximum(tiles, 1) * ops.TILE, queries)
 
 
-def workspace(problem: Problem) -> int:
+def workspace(problem: Problem, tuning: Tuning) -> int:
     sizes = [expr.example(size) for size in problem.sizes]
     squares = 2 if "output" in problem.named else 4
-    return 4 * squares * sizes[0] * sizes[1] * expr.example(block_queries(sizes, problem.device)) * sizes[3]
+    return 4 * squares * sizes[0] * sizes[1] * expr.example(block_queries(sizes, problem.device, tuning)) * sizes[3]
 
 
 class _Terms:
@@ -108,10 +107,10 @@ class _Terms:
         return list(map(Store, stores))
 
 
-def body(problem: Problem, processor: Processor, draws: bool = False) -> Body:
+def body(problem: Problem, target: Target, draws: bool = False) -> Body:
     """If it `draws`, it makes a mask for dropout itself, which is not the one that `dropout.kept` gives."""
     made = _Terms(problem, draws)
-    whole = Body(made.axes, {}, (), made.buffers, problem.device, processor)
+    whole = Body(made.axes, {}, (), made.buffers, problem.device, target)
     if "output" not in problem.named:
         return replace(whole, stores=tuple(made.backward()))
     kept = {axis: size for axis, size in made.axes.items() if axis != KEY}
@@ -124,7 +123,7 @@ class Blocked:
     ) -> None:
         self.problem, self.name, self.fallback = problem, variants.name, fallback
         self.symbols: Sequence[str] = sorted(node.symbols)
-        self.arity = len(problem.buffers)
+        self.arity, self.tuning = len(problem.buffers), variants.bodies[0].tuning
         symbols = (*self.symbols, *_SYMBOLS)
         self.kernel = Kernel(variants, self.arity + len(SCRATCH), symbols, node.source, lambda: lambda *args: None)
 
@@ -147,7 +146,7 @@ class Blocked:
             for name in ("key_gradient", "value_gradient")
             if name in given
         }
-        step = expr.example(block_queries((batch, heads, queries, keys), problem.device))
+        step = expr.example(block_queries((batch, heads, queries, keys), problem.device, self.tuning))
         for first in range(0, queries, step):
             block = slice(first, first + step)
             rows: dict[str, torch.Tensor] = {

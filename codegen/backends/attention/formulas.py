@@ -17,7 +17,7 @@ from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Body, Store
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Term
-from fusecut.dialects.target import Processor
+from fusecut.dialects.target import Target
 
 # A fused multiply-add prepares a weight from a score that is not rounded, less a peak that is. They differ by up to
 # half a unit in the last place, which here is 2⁻¹³ of the weight. From 2³⁰ on, the weight would overflow.
@@ -44,7 +44,7 @@ class Formula(NamedTuple):
 class Formulas:
     """Those for full tiles and for partial ones. The gradient's constant factor is left for the final sums."""
 
-    def __init__(self, problem: Problem, processor: Processor) -> None:
+    def __init__(self, problem: Problem, target: Target) -> None:
         gradient, self.gradient_factor = split_factor(problem.gradient) if problem.gradient else (None, 1.0)
         self.partial = Formula(problem.score, None, gradient)
         score, factor = split_factor(whole := streamlined(problem.score, problem.mask.assumed))
@@ -56,7 +56,7 @@ class Formulas:
         self.stores = tuple(map(Store, problem.stores))
         used = [term for formula in (self.partial, self.full) for term in (formula.score, formula.gradient) if term]
         roots = (*(Store(terms.make("use", term.dtype, (term,))) for term in used), *self.stores)
-        self.body = Body(dict(zip(AXES, problem.sizes)), {}, roots, problem.buffers, problem.device, processor)
+        self.body = Body(dict(zip(AXES, problem.sizes)), {}, roots, problem.buffers, problem.device, target)
 
 
 def are_moderate(block: Block, values: Sequence[Val], factor: float = 1) -> Val:

@@ -14,7 +14,7 @@ from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Body, Level, Store
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Address, Fold, Term, select
-from fusecut.dialects.target import Processor
+from fusecut.dialects.target import Target
 
 # The position within a tile, along queries and along keys.
 _WITHIN = {QUERY: "a4", KEY: "a5"}
@@ -34,12 +34,12 @@ def _folded(op: str, term: Term, reduced: dict[str, Size]) -> Term:
     return terms.make("reduce", term.dtype, (term,), Fold(op)) if reduced else term
 
 
-def _body(problem: Problem, processor: Processor, name: str, value: Term, reduced: dict[str, Size]) -> Body:
+def _body(problem: Problem, target: Target, name: str, value: Term, reduced: dict[str, Size]) -> Body:
     store = Store(_access(problem, "store", name, value), Level.ROW if reduced else Level.ALL)
-    return Body(_axes(problem, name), reduced, (store,), problem.buffers, problem.device, processor)
+    return Body(_axes(problem, name), reduced, (store,), problem.buffers, problem.device, target)
 
 
-def _by_tiles(problem: Problem, processor: Processor, tests: Sequence[Term], used: set[str]) -> list[Term]:
+def _by_tiles(problem: Problem, target: Target, tests: Sequence[Term], used: set[str]) -> list[Term]:
     """In the result, the axes of queries and keys count tiles. Past the end, any other position stands in."""
     lengths = {axis: size for axis, size in zip(AXES, problem.sizes) if axis in _WITHIN and axis in used}
     ranges = _axes(problem, "marks") | {_WITHIN[axis]: ops.TILE for axis in lengths}
@@ -49,21 +49,21 @@ def _by_tiles(problem: Problem, processor: Processor, tests: Sequence[Term], use
         for axis, size in lengths.items()
     }
     stores = tuple(Store(terms.make("use", test.dtype, (test,))) for test in tests)
-    body = Body({}, {}, stores, problem.buffers, problem.device, processor).rewritten(values, ranges)
+    body = Body({}, {}, stores, problem.buffers, problem.device, target).rewritten(values, ranges)
     return [store.value for store in body.stores]
 
 
-def bodies(problem: Problem, processor: Processor) -> list[Body]:
+def bodies(problem: Problem, target: Target) -> list[Body]:
     """They run one after the other."""
     mask, found, peak = problem.mask, [], None
     if mask.needs_peaks:
         keys = {KEY: problem.sizes[3]} if KEY in axes_of(mask.floor) else {}
-        found.append(_body(problem, processor, "peaks", _folded("max", mask.floor, keys), keys))
+        found.append(_body(problem, target, "peaks", _folded("max", mask.floor, keys), keys))
         peak = _access(problem, "load", "peaks")
     tests = [mask.is_dropped(peak), mask.is_plain]
     used = axes_of(*tests)
     reduced: dict[str, Size] = {within: ops.TILE for axis, within in _WITHIN.items() if axis in used}
-    is_dropped, is_plain = _by_tiles(problem, processor, tests, used)
+    is_dropped, is_plain = _by_tiles(problem, target, tests, used)
     kept = select(_folded("and", is_plain, reduced), ops.FULL, terms.const(ops.PARTIAL, torch.uint8))
     mark = select(_folded("and", is_dropped, reduced), ops.EMPTY, kept)
-    return [*found, _body(problem, processor, "marks", mark, reduced)]
+    return [*found, _body(problem, target, "marks", mark, reduced)]

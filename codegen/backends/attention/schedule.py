@@ -27,8 +27,6 @@ CORES: dict[str, type[TensorCores]] = {"wgmma": Wgmma, "mma": Mma}
 MAX_WIDTH = 256
 # The elements that a thread copies at once.
 PIECE = 8
-# A score function of more terms needs its registers.
-_MAX_LIGHT_TERMS = 64
 
 
 def can_run(key_size: int, value_size: int, dtype: torch.dtype, processor: Processor) -> bool:
@@ -59,7 +57,7 @@ def _tuned(plan: Plan, problem: Problem, formulas: Formulas) -> Plan:
     processor, size = formulas.body.processor, max(width(problem, name) for name in plan.streamed)
     if not CORES[processor.matrix_instruction].rivals_the_library:
         return plan
-    is_light = len(formulas.body.terms) <= _MAX_LIGHT_TERMS and not problem.stores
+    is_light = len(formulas.body.terms) <= formulas.body.tuning.max_light_terms and not problem.stores
     if size <= PANEL_COLUMNS:
         resident = 3 if plan.rows_are_keys or problem.dropout else 4
         return replace(plan, resident=resident) if is_light and not (plan.rows_are_keys and problem.dropout) else plan

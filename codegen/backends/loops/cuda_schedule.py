@@ -21,8 +21,6 @@ from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Body, Level
 from fusecut.dialects.scalar.terms import Term
 
-# A transposing thread repeats the body for each row of its tile. This bounds the terms that it evaluates.
-MAX_TILE_TERMS = 640
 MIN_CHUNKS_IN_A_LINE = 4
 # A float32 sum takes at most this many steps in a row before it joins an outer sum.
 MAX_RUN = 512
@@ -51,7 +49,10 @@ def _pointwise(primitives: CudaPrimitives, body: Body) -> Iterator[Piece]:
         vector = crosswise = None  # there is a thread for each element, and a few threads would wait for their code
     widths = {vector: cuda_shapes.lanes_along(body, vector)} if vector else {}
     if vector and crosswise:
-        rows = min(max(cuda_shapes.lanes_along(body, crosswise), 4), power_of_two(MAX_TILE_TERMS // len(body.terms)))
+        rows = min(
+            max(cuda_shapes.lanes_along(body, crosswise), 4),
+            power_of_two(body.tuning.max_tile_terms // len(body.terms)),
+        )
         widths = {crosswise: rows, vector: max(widths[vector], 4)}
     for box in boxes(body.axes, widths, vector):
         if crosswise and box.widths[crosswise] > 1 and box.lanes > 1:

@@ -1,4 +1,4 @@
-"""Chooses how a body is laid over CUDA's threads. The thresholds were tuned on an H100 with benchmarks/kernels.py."""
+"""Chooses how a body is laid over CUDA's threads."""
 
 from __future__ import annotations
 
@@ -16,27 +16,6 @@ from fusecut.dialects.scalar.terms import Term
 THREADS_PER_MULTIPROCESSOR = 2048
 THREADS = 256
 MAX_LANES = 8
-# Vectors are used if this share of the contiguous traffic is aligned for them. The rest moves element by element.
-MIN_ALIGNED_SHARE = 0.8
-# Elements of a row that one thread keeps in registers, summed over the tensors that it holds.
-REGISTER_ELEMENTS = 16
-MAX_REGISTER_ELEMENTS = 96  # for a row too long for that, if it saves reading the row again
-MAX_REGISTER_STEPS = 8
-ROW_TEAMS = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
-ROW_THREADS = 128  # at least, in a workgroup
-LOOPED_TEAMS = (1024, 512, 256)
-BYTES_IN_FLIGHT = 64  # for each thread of a loop,
-MAX_UNROLLED_TERMS = 1000  # unless its trip would evaluate more elements of terms than this
-# A reduction is split only above this size, and only so far that each thread keeps this many steps.
-MIN_SPLIT_BYTES = 1 << 20
-MIN_SPLIT_STEPS = 8
-# A kernel that also reduces across rows loops in only as many workgroups as fit at once, since each leaves a row of
-# sums. These are the threads of one, and of a multiprocessor, for few and for many running sums in each thread.
-LIGHT_CROSSING, HEAVY_CROSSING = (384, 768), (192, 576)
-MAX_CROSSING_TEAM = 256
-# With more running sums for each column, a thread takes fewer columns.
-MAX_WIDE_CROSSINGS = 4
-MAX_WAVES = 4
 
 
 @dataclass(frozen=True)
@@ -85,74 +64,81 @@ def lanes_along(body: Body, axis: str | None) -> int:
     lanes = widest(body)
     while lanes > 1:
         aligned = sum(body.traffic(access) for access in body.accesses if is_aligned(access, lanes))
-        if expr.example(body.axes[axis]) >= lanes and aligned >= MIN_ALIGNED_SHARE * body.contiguous_axes[axis]:
+        if (
+            expr.example(body.axes[axis]) >= lanes
+            and aligned >= body.tuning.min_aligned_share * body.contiguous_axes[axis]
+        ):
             break
         lanes //= 2
     return lanes
 
 
 def teams_for(body: Body, assumptions: Assumptions, may_split: bool) -> Teams:
-    multiprocessors = body.processor.multiprocessors
+    multiprocessors, tuning = body.processor.multiprocessors, body.tuning
     all_threads = multiprocessors * THREADS_PER_MULTIPROCESSOR
     lanes = lanes_along(body, body.vector_axis)
     along_rows = body.vector_axis in body.reduced
-    if not along_rows and not body.packed_axis and lanes * len(body.reductions) > REGISTER_ELEMENTS:
+    if not along_rows and not body.packed_axis and lanes * len(body.reductions) > tuning.register_elements:
         lanes = min(lanes, 4)
-    if sum(term.data.across_rows for term in body.reductions) > MAX_WIDE_CROSSINGS and not body.packed_axis:
+    if sum(term.data.across_rows for term in body.reductions) > tuning.max_wide_crossings and not body.packed_axis:
         lanes = min(lanes, 4)
     loads = [access for access in _large(body) if access.op == "load"]
     step_bytes = lanes * max(1, sum(load.dtype.itemsize for load in loads))
-    unroll = min(16, power_of_two(BYTES_IN_FLIGHT // step_bytes))
-    while unroll > 1 and unroll * lanes * len(body.terms) > MAX_UNROLLED_TERMS:
+    unroll = min(16, power_of_two(tuning.bytes_in_flight // step_bytes))
+    while unroll > 1 and unroll * lanes * len(body.terms) > tuning.max_unrolled_terms:
         unroll //= 2
     # Rows and columns are counted in units of one step.
     rows = assumptions.most(expr.ceildiv(body.rows, 1 if along_rows else lanes), all_threads // WARP, floor=64)
     columns = assumptions.most(expr.ceildiv(body.columns, lanes if along_rows else 1), 1 << 24, floor=16)
-    may_split = may_split and not body.needs_whole_rows and rows * columns * step_bytes >= MIN_SPLIT_BYTES
+    may_split = may_split and not body.needs_whole_rows and rows * columns * step_bytes >= tuning.min_split_bytes
 
     def shares(members: int) -> int:
-        wanted = min(all_threads // 2 // (rows * members), columns // (members * MIN_SPLIT_STEPS))
+        wanted = min(all_threads // 2 // (rows * members), columns // (members * tuning.min_split_steps))
         return wanted if may_split and wanted > 1 else 1
 
     if not along_rows:
         wide = may_split or rows >= WARP * multiprocessors
         teams = min(WARP if wide else 4, power_of_two(rows))
-        members = min(THREADS // teams, power_of_two(columns // (MIN_SPLIT_STEPS if rows > 4096 else 1)))
+        members = min(THREADS // teams, power_of_two(columns // (tuning.min_split_steps if rows > 4096 else 1)))
         in_registers = (
-            columns * lanes * max(len(loads), 1) <= members * 3 * REGISTER_ELEMENTS and columns <= 4 * members
+            columns * lanes * max(len(loads), 1) <= members * 3 * tuning.register_elements and columns <= 4 * members
         )
         return Teams(lanes, members, THREADS // members, in_registers, unroll, 1 if in_registers else shares(members))
 
     held = max(len(loads), 1) + sum(term.data.across_rows for term in body.reductions)
-    steps = max(1, min(MAX_REGISTER_STEPS, REGISTER_ELEMENTS // (held * lanes)))
+    steps = max(1, min(tuning.max_register_steps, tuning.register_elements // (held * lanes)))
     if rows < 4 * multiprocessors:  # too few rows to fill the device with small teams
         steps = 1
-    fitting = [size for size in ROW_TEAMS if size * steps >= columns and size >= min(columns, 8)]
-    roomy = columns * lanes * held <= ROW_TEAMS[-1] * MAX_REGISTER_ELEMENTS and columns <= ROW_TEAMS[-1] * 16
+    fitting = [size for size in tuning.row_teams if size * steps >= columns and size >= min(columns, 8)]
+    roomy = (
+        columns * lanes * held <= tuning.row_teams[-1] * tuning.max_register_elements
+        and columns <= tuning.row_teams[-1] * 16
+    )
     if fitting or body.crosses_rows or (roomy and body.needs_whole_rows):
-        members = min(fitting[:2] or ROW_TEAMS[-1:], key=lambda size: -(-columns // size) * size)
+        members = min(fitting[:2] or tuning.row_teams[-1:], key=lambda size: -(-columns // size) * size)
         if not body.crosses_rows:
-            return Teams(lanes, members, max(1, ROW_THREADS // members), True)
-        if members > MAX_CROSSING_TEAM and columns <= 2 * MAX_CROSSING_TEAM:
-            members = MAX_CROSSING_TEAM
+            return Teams(lanes, members, max(1, tuning.min_row_threads // members), True)
+        if members > tuning.max_crossing_team and columns <= 2 * tuning.max_crossing_team:
+            members = tuning.max_crossing_team
         sums = -(-columns // members) * lanes * sum(term.data.across_rows for term in body.reductions)
-        threads, resident = LIGHT_CROSSING if sums <= MAX_LANES else HEAVY_CROSSING
+        threads, resident = tuning.light_crossing if sums <= MAX_LANES else tuning.heavy_crossing
         teams = max(1, threads // members)
         workgroups = multiprocessors * max(1, resident // (members * teams))
         if body.segments:
             return Teams(lanes, members, teams, True, 1, _shares_of_a_segment(body, assumptions, workgroups, teams))
         groups = -(-assumptions.most(body.rows, workgroups * teams, floor=1024) // teams)
         return Teams(lanes, members, teams, True, 1, groups)
-    members = next((size for size in LOOPED_TEAMS[lanes > 1 :] if columns >= size * unroll * 2), THREADS)
+    members = next((size for size in tuning.looped_teams[lanes > 1 :] if columns >= size * unroll * 2), THREADS)
     return Teams(lanes, members, 1, False, unroll, shares(members))
 
 
 def _shares_of_a_segment(body: Body, assumptions: Assumptions, resident: int, teams: int) -> int:
     """The fewest with which the last wave of workgroups leaves little of the device idle."""
-    segments = assumptions.most(expr.product(body.segment_axes.values()), MAX_WAVES * resident)
+    tuning = body.tuning
+    segments = assumptions.most(expr.product(body.segment_axes.values()), tuning.max_waves * resident)
     rows = assumptions.most(
         expr.product(size for axis, size in body.kept.items() if axis not in body.segments), 1 << 16
     )
-    most = max(1, rows // (teams * MIN_SPLIT_STEPS))
-    choices = (min(most, max(1, waves * resident // segments)) for waves in range(1, MAX_WAVES + 1))
+    most = max(1, rows // (teams * tuning.min_split_steps))
+    choices = (min(most, max(1, waves * resident // segments)) for waves in range(1, tuning.max_waves + 1))
     return max(choices, key=lambda shares: min(0.85, segments * shares / resident / -(-segments * shares // resident)))

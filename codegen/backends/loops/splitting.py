@@ -53,7 +53,7 @@ def split(body: Body, shares: int) -> list[Body]:
 
     kept = body.kept if across else {SHARE: shares} | body.kept
     stores = (*(store for store in body.stores if store.level not in levels), *partials)
-    shared = (tuple(buffers), body.device, body.processor)
+    shared = (tuple(buffers), body.device, body.target)
     bodies: list[Body] = [_Shared(kept, body.reduced, stores, *shared, body, segments=body.segments)]
     for level in levels:
         if last := [store for store in body.stores if store.level is level]:

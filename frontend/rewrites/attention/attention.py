@@ -36,7 +36,7 @@ def run(gm: fx.GraphModule, context: Context) -> None:
         _read_masks(copy_of(gm).graph, context)
     patterns = iter(context.patterns)
     for effects, matches in scopes:
-        rewriter = Rewriter(effects, context.refuse)
+        rewriter = Rewriter(effects, context.refuse, context.tuning)
         for match, pattern in zip(matches, patterns):
             try:
                 rewriter.rewrite(match, pattern)
@@ -77,6 +77,6 @@ def _read_masks(graph: fx.Graph, context: Context) -> None:
     """`graph` is a copy that no rewrite edits, whose ops make the masks again before later calls."""
     matches = [match for _, found in _scopes(graph, context, lambda node, reason: None) for match in found]
     has_data = not any(isinstance(value, torch._subclasses.FakeTensor) for value in context.inputs)
-    context.masks = MaskReading([match.to_read for match in matches], context.has_variants and has_data)
+    context.masks = MaskReading([match.to_read for match in matches], context.has_variants and has_data, context.tuning)
     with torch._subclasses.fake_tensor.unset_fake_temporarily():
         context.patterns = context.masks.read([hint(value) for value in context.inputs])

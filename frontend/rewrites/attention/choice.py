@@ -20,10 +20,6 @@ from fusecut.frontend.rewrites.dynamo_graph import example, hint, same
 
 # With fewer queries most of a tile would be idle.
 MIN_QUERIES = TILE
-# From this many scores on, attention without tensor-core kernels runs in blocks, at the price of one more product.
-MIN_BLOCKED_SCORES = 1 << 24
-# Up to this size of a head, generated attention takes at most a fifth longer than cuDNN's under a causal mask.
-_MAX_NARROW_SIZE = 64
 
 
 def why_not_tiled(result: Tensor, query: Sequence[Any], value: Sequence[Any], target: Target) -> str | None:
@@ -47,7 +43,7 @@ def gains_from_blocks(result: Tensor, query: Sequence[Any], value: Sequence[Any]
         return False
     if not target.has_generator:  # an exported module has no library, and meets any size that varies
         return not isinstance(query[-2], int) or query[-2] > TILE
-    is_large = math.prod(map(hint, (*query[:-1], value[-2]))) >= MIN_BLOCKED_SCORES
+    is_large = math.prod(map(hint, (*query[:-1], value[-2]))) >= target.tuning.min_blocked_scores
     return is_large and not (result.is_cuda and result.dtype in HALVES)
 
 
@@ -72,7 +68,7 @@ def is_always_generated(match: Match, context: Context) -> bool:
         return False
     if not all(isinstance(length, int) for length in match.lengths):  # cuDNN plans for each new length, for 150 ms
         return True
-    if match.has_dropout or max(hint(query[-1]), hint(value[-1])) > _MAX_NARROW_SIZE:
+    if match.has_dropout or max(hint(query[-1]), hint(value[-1])) > context.tuning.max_narrow_head:
         return False
     # cuDNN's backward sums the queries' gradient in float32, and has workspaces whose size no plan can know.
     if context.options.memory_budget is not None and result.requires_grad:

@@ -44,9 +44,6 @@ from fusecut.frontend.rewrites.dynamo_graph import (
 from fusecut.frontend.rewrites.effects import Effects
 from fusecut.frontend.torch_compat import HOPS
 
-# The thread blocks for each multiprocessor below which the heads of a group each get blocks of their own in backward.
-_BLOCKS_TO_FILL = 4
-
 
 def run(gm: fx.GraphModule, context: Context) -> None:
     modules = [module for module in with_bodies(gm) if any(map(_is_candidate, module.graph.nodes))]
@@ -118,7 +115,7 @@ class _Rewriter:
         )
         blocks = hint(example(key).shape[0]) * groups * math.ceil(hint(example(key).shape[2]) / TILE)
         processor = self.target.processor(str(like.device))
-        fills = blocks >= _BLOCKS_TO_FILL * processor.multiprocessors
+        fills = blocks >= self.target.tuning.blocks_to_fill * processor.multiprocessors
         return (
             groups if fills or not processor.has_thread_blocks else heads,
             zero_empty,

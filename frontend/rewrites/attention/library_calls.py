@@ -15,6 +15,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.errors import Refused
 from fusecut.frontend.importer.fake_values import storage_of
 from fusecut.frontend.rewrites.attention.masks import Pattern
@@ -44,13 +45,11 @@ _PROBE_LENGTH = 16
 _SAFE_SCALES = 1e-20, 1e20
 # A backward kernel adds up one part of the query's gradient for each block of keys, and no block is smaller than this.
 _KEYS_IN_A_BLOCK = 32
-# The repeatable kernel has one thread block for each head. With fewer than this it leaves most of a GPU idle.
-MIN_REPEATABLE_HEADS = 32
 
 
 class Rewriter:
-    def __init__(self, effects: Effects, refuse: Refuse) -> None:
-        self.effects, self.refuse = effects, refuse
+    def __init__(self, effects: Effects, refuse: Refuse, tuning: Tuning) -> None:
+        self.effects, self.refuse, self.tuning = effects, refuse, tuning
         self.made: dict[Any, fx.Node] = {}
         self.replaced: dict[fx.Node, fx.Node] = {}
         self.unused: list[fx.Node] = []
@@ -159,7 +158,7 @@ class Rewriter:
         return match.is_written_out and result.is_cuda and result.requires_grad and not has_one_block
 
     def _check_repeatable_kernel(self, match: Match) -> None:
-        if hint(math.prod(example(match.query).shape[:2])) < MIN_REPEATABLE_HEADS:
+        if hint(math.prod(example(match.query).shape[:2])) < self.tuning.min_repeatable_heads:
             raise Refused("the one kernel whose backward repeats bit for bit is slow with so few heads")
         with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
             if not self._is_fused(match):

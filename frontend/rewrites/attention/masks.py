@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from fusecut.dialects.dtypes import HALVES
+from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.rewrites.dynamo_graph import (
     CHEAP,
     ELEMENTWISE,
@@ -25,10 +26,6 @@ from fusecut.frontend.rewrites.dynamo_graph import (
 )
 from fusecut.frontend.rewrites.effects import Effects
 
-# Elements of a mask that are made at once. A larger mask is made in blocks of rows.
-BLOCK_ELEMENTS = 1 << 25
-# A mask that needs a larger tensor in one piece stays unread.
-MAX_WHOLE_ELEMENTS = 1 << 28
 # An added score this low leaves a key no weight. It is -1e9, the usual stand-in for -inf, as bfloat16 rounds it.
 _DROPPED = -9.9e8
 # An added score above this does not round away the differences between the scores of its row.
@@ -126,8 +123,8 @@ def size_symbols(graph: fx.Graph) -> dict[int, Any]:
 class Reader:
     """Reads the patterns of some masks of one graph from that graph's arguments, with one wait for the device."""
 
-    def __init__(self, masks: Sequence[Mask]) -> None:
-        self.masks = list(masks)
+    def __init__(self, masks: Sequence[Mask], tuning: Tuning) -> None:
+        self.masks, self.tuning = list(masks), tuning
         nodes = list(masks[0].node.graph.nodes) if masks else []
         needed = set().union(*(recipe(mask.node) for mask in masks))
         placeholders = [node for node in nodes if node.op == "placeholder"]
@@ -169,12 +166,12 @@ class Reader:
         elements, rows = math.prod(shape), shape[-2] if len(shape) > 1 else 1
         if elements == 0:
             return None
-        if elements <= BLOCK_ELEMENTS or rows == 1:
+        if elements <= self.tuning.mask_block_elements or rows == 1:
             return _tests(self._whole(mask.node, values), mask, 0)
         for node in self._made_whole(mask.node):
-            if math.prod(_size(size, sizes) for size in self.shapes.get(node, ())) > MAX_WHOLE_ELEMENTS:
+            if math.prod(_size(size, sizes) for size in self.shapes.get(node, ())) > self.tuning.max_mask_elements:
                 return None
-        step = max(1, BLOCK_ELEMENTS * rows // elements)
+        step = max(1, self.tuning.mask_block_elements * rows // elements)
         blocks = [slice(start, start + step) for start in range(0, rows, step)]
         return torch.stack([_tests(self._rows(mask.node, b, values, {}), mask, b.start) for b in blocks]).all(0)
 

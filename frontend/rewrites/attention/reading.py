@@ -11,12 +11,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.rewrites.attention.masks import Dependence, Mask, Pattern, Reader, dependence, recipe
 
 Patterns = tuple[Pattern, ...]
 
-# Masks that keep turning out to be of no use are read ever more rarely, down to once in this many calls.
-MAX_CALLS_UNREAD = 64
 MAX_REMEMBERED_SIZES = 4096
 
 
@@ -35,8 +34,8 @@ def is_capturing() -> bool:
 class MaskReading:
     """The pattern of each attention's mask for the arguments of a call, read no more often than it can change."""
 
-    def __init__(self, attentions: Sequence[ToRead], check_at_run_time: bool) -> None:
-        self.attentions = attentions
+    def __init__(self, attentions: Sequence[ToRead], check_at_run_time: bool, tuning: Tuning) -> None:
+        self.attentions, self.tuning = attentions, tuning
         self.numbers: dict[Dependence, list[int]] = {kind: [] for kind in Dependence}
         for number, attention in enumerate(attentions):
             if attention.mask:
@@ -46,7 +45,7 @@ class MaskReading:
                 if kind is Dependence.NOTHING or (check_at_run_time and pays):
                     self.numbers[kind].append(number)
         self.readers = {
-            kind: Reader([mask for number in numbers if (mask := attentions[number].mask)])
+            kind: Reader([mask for number in numbers if (mask := attentions[number].mask)], tuning)
             for kind, numbers in self.numbers.items()
         }
         self.can_change = bool(self.numbers[Dependence.SIZES] or self.numbers[Dependence.DATA])
@@ -82,8 +81,8 @@ class MaskReading:
             self.calls_to_skip -= 1
             return known
         patterns = self._with(known, Dependence.DATA, args)
-        self.misses = min(self.misses + 1, MAX_CALLS_UNREAD) if patterns == known else 0
-        self.calls_to_skip = min(2**self.misses // 8, MAX_CALLS_UNREAD)
+        self.misses = min(self.misses + 1, self.tuning.max_calls_unread) if patterns == known else 0
+        self.calls_to_skip = min(2**self.misses // 8, self.tuning.max_calls_unread)
         return patterns
 
     def _must_read(self) -> bool:

@@ -9,9 +9,6 @@ from typing import Any
 from fusecut.frontend.autograd.late import Compiled, LateCompiler
 from fusecut.frontend.rewrites.attention.reading import MaskReading, Patterns
 
-# After this many variants of a graph, other patterns run the variant that assumes nothing.
-MAX_VARIANTS = 4
-
 
 class Variants:
     def __init__(
@@ -29,7 +26,7 @@ class Variants:
 
     def _add(self, patterns: Patterns) -> Compiled:
         with self.late.lock:
-            if len(self.compiled) >= MAX_VARIANTS:
+            if len(self.compiled) >= self.masks.tuning.max_mask_variants:
                 patterns = self.masks.fixed
             if patterns not in self.compiled:
                 self.compiled[patterns] = self.late.compile(partial(self.compile_variant, patterns))

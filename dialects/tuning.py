@@ -1,0 +1,208 @@
+"""The thresholds of the compiler's heuristics. None changes a result beyond rounding.
+
+A module holds them in its target, so they are in each dump and in the cache's key. Each section names the benchmark
+with which to fit it, as in `python -m benchmarks.jobs`. The values are for an H100. What the hardware, PyTorch or
+exactness dictates is no threshold, and stays a constant beside its code.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+KIB, MIB = 1 << 10, 1 << 20
+
+
+@dataclass(frozen=True)
+class Tuning:
+    # --- The time of library calls: `jobs` ---
+    # Beyond its launch, a matmul spends about this long filling and draining its pipeline. An estimate.
+    matmul_ramp_seconds: float = 1.5e-6
+    # A result of fewer tiles than the GPU has multiprocessors is split along the sum, at up to this cost. An estimate.
+    matmul_tile: int = 128
+    matmul_split_slowdown: float = 0.5
+    # GPT-2 spent 4.5 ms in a misaligned kernel for a head whose three matmuls take 1.1 ms each when aligned.
+    misaligned_slowdown: float = 3.0
+    # Rates relative to a half-precision matmul.
+    attention_rate: float = 0.5
+    full_precision_rate: float = 0.1
+
+    # --- Rewriting matmuls: `jobs`, of which `lora` has the adapters ---
+    # From this length on, a dimension is padded to whole 128-byte lines, which adds at most 3% to it.
+    min_line_padded: int = 2048
+    # A padded result that only the caller gets is made in blocks of about this size.
+    padded_block_bytes: int = 64 * MIB
+    # Merging keeps the operands of all members alive at once. A sum over many steps may hold this much for it.
+    max_merged_bytes: int = 512 * MIB
+    # A matmul that is this many times narrower than the widest of its group is merged only with its like.
+    thin_matmul_ratio: int = 16
+    # The matrix that takes a constant factor is at least this many times smaller than the one that loses it.
+    min_scaled_ratio: int = 8
+    # The parts of a smaller sum of gradients take little memory, and one kernel that adds them all moves fewer bytes.
+    min_accumulated_bytes: int = 64 * MIB
+    # For a smaller gradient, the checks for adding to `.grad` take the host longer than the GPU takes to add it.
+    min_added_gradient_bytes: int = MIB
+    # A kernel's result of this size, such as the gradient of a chunk of logits, may take the place of a matmul's.
+    min_overwritten_bytes: int = 120 * MIB
+
+    # --- Chunks: `jobs` with and without `loss_only`, and `context` ---
+    # Each chunk of rows costs one more pass over the weight's gradient, so chunks are large and few.
+    row_chunk_bytes: int = 256 * MIB
+    max_row_chunks: int = 16
+    # With fewer rows for each of a trained weight's columns, the sum of its gradients takes more than chunks save.
+    min_rows_per_column: int = 3
+    # The first batch must let this share of the rows be skipped for having no label, and a whole chunk of logits.
+    min_skipped_share: float = 0.25
+    # The labelled rows are filled up to a multiple of a matmul's tile, so that sizes repeat.
+    labelled_row_multiple: int = 128
+    # No chunk of columns is smaller, so that its matmuls fill a GPU.
+    column_chunk_bytes: int = 160 * MIB
+    max_column_chunks: int = 6
+    # An output layer widens at least this much. An MLP does not, and its partial results would be as large as a chunk.
+    min_output_widening: int = 12
+    # A matmul that widens more than this is no MLP's, and a smaller result is not worth cutting up.
+    max_mlp_widening: int = 32
+    min_chunked_activation_bytes: int = 16 * MIB
+
+    # --- Other passes: `jobs`, of which `experts` sorts and `convnext` has grouped convolutions ---
+    # Grouped convolutions gained from channels-last with small windows, and lost an eighth with one of 128 elements.
+    max_grouped_window: int = 49
+    # Up to this length PyTorch sorts within one thread block, and narrower keys gain nothing.
+    max_wide_keys: int = 4096
+    # A gather moves up only if it keeps at most one element in this many, and through at most this many ops.
+    min_gather_shrink: int = 16
+    max_gather_depth: int = 8
+
+    # --- Fusion: `kernels` and `jobs` ---
+    # Below this many elements a launch takes longer than the work, and ours is no quicker to start than PyTorch's.
+    min_single_op_elements: int = 1 << 16
+    # Beyond these a kernel spills registers or compiles slowly.
+    max_group_ops: int = 128
+    max_group_reductions: int = 8
+    max_group_operands: int = 48
+    # Values made from nothing but this many ops (fills, ranges, masks of positions) are computed where they are read.
+    max_generated_ops: int = 10
+    # So are values that take at most this many cheap ops to make from fewer bytes, such as a centred half tensor.
+    max_widened_ops: int = 6
+    # A merge across more library calls than this delays work that long, and is made only if that frees memory.
+    max_calls_spanned: int = 6
+    # No merge may hold this much more across any library call. It is just under the least that a chunk of logits has.
+    max_bytes_delayed: int = 120 * MIB
+    # How many of a tensor's next readers are tried as partners for each reader.
+    siblings_tried: int = 8
+    # Each part of a bundle is compiled separately. It makes all its results at once, and so holds some of them longer.
+    max_bundle_parts: int = 24
+    max_bundle_bytes: int = 32 * MIB
+    # A kernel that also reduces across rows keeps a row of partial sums in registers for each such reduction.
+    max_crossed_columns: int = 8192
+    max_crossed_reductions: int = 4
+    # Sums over segments of rows may come on top, where the rows are this short.
+    max_segmented_columns: int = 4096
+    max_segmented_reductions: int = 6
+    # Each segment leaves partial sums, which must be small beside its rows.
+    min_segment_rows: int = 32
+
+    # --- Loop kernels on CUDA: `kernels` ---
+    # Vectors are used if this share of the contiguous traffic is aligned for them. The rest moves element by element.
+    min_aligned_share: float = 0.8
+    # Elements of a row that one thread keeps in registers, summed over the tensors that it holds.
+    register_elements: int = 16
+    max_register_steps: int = 8
+    # The same for a row too long for that, if it saves reading the row again.
+    max_register_elements: int = 96
+    # The threads that may share a row in registers, and a row that they loop over. And the fewest in a thread block.
+    row_teams: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64, 96, 128, 192, 256, 384, 512)
+    looped_teams: tuple[int, ...] = (1024, 512, 256)
+    min_row_threads: int = 128
+    # A loop's thread has so many bytes in flight, unless its trip would evaluate more elements of terms than this.
+    bytes_in_flight: int = 64
+    max_unrolled_terms: int = 1000
+    # A transposing thread repeats the body for each row of its tile. This bounds the terms that it evaluates.
+    max_tile_terms: int = 640
+    # A reduction is split only above this size, and only so far that each thread keeps this many steps.
+    min_split_bytes: int = MIB
+    min_split_steps: int = 8
+    # A kernel that also reduces across rows loops in only as many thread blocks as fit at once, since each leaves a row
+    # of sums. These are the threads of one, and of a multiprocessor, for few and for many running sums in each thread.
+    light_crossing: tuple[int, int] = (384, 768)
+    heavy_crossing: tuple[int, int] = (192, 576)
+    max_crossing_team: int = 256
+    # With more running sums for each column, a thread takes fewer columns.
+    max_wide_crossings: int = 4
+    max_waves: int = 4
+
+    # --- Attention: `attention` and `jobs` ---
+    # From this many scores on, attention without tensor-core kernels runs in blocks, at the price of one more matmul.
+    min_blocked_scores: int = 1 << 24
+    # The scores in such a block, on the CPU and on a GPU. No block has fewer queries than a tile.
+    block_scores: tuple[int, int] = (1 << 22, 1 << 25)
+    # Up to this size of a head, generated attention takes at most a fifth longer than cuDNN's under a causal mask.
+    max_narrow_head: int = 64
+    # With fewer thread blocks for each multiprocessor, the heads of a group each get blocks of their own in backward.
+    blocks_to_fill: int = 4
+    # A score function of more terms needs its registers.
+    max_light_terms: int = 64
+    # The library's repeatable backward has one thread block for each head. With fewer it leaves most of a GPU idle.
+    min_repeatable_heads: int = 32
+    # A larger mask is made in blocks of rows to be read, and stays unread if it needs a larger tensor in one piece.
+    mask_block_elements: int = 1 << 25
+    max_mask_elements: int = 1 << 28
+    # Masks that keep turning out to be of no use are read ever more rarely, down to once in this many calls.
+    max_calls_unread: int = 64
+    # After this many variants of a graph, other masks run the variant that assumes nothing.
+    max_mask_variants: int = 4
+
+    # --- The cut: `jobs`, and `budget` for the rest ---
+    # Bytes of traffic that holding one byte until backward is worth. Above 1, an operand of a weight's gradient is
+    # written again by a kernel that reads its inputs anyway. Below 2, nothing is recomputed by a kernel of its own.
+    memory_price: float = 1.5
+    # A recomputed op's instructions that loads and stores do not hide: 2% of five. Philox is too heavy to hide at all.
+    exposed_instructions: float = 0.1
+    draw_instructions: int = 20
+    # A segment holds at least this many times the bytes that cross its boundary.
+    segment_to_boundary: int = 2
+    # Between two cuts, another is sought while they differ by this share of the saved bytes.
+    cut_gap: float = 0.06
+    # A plan lowers the estimated peak by at least this share, and a new cut spreads in steps of about this share of it.
+    min_plan_gain: float = 0.01
+    plan_step: float = 0.04
+    # While other ways remain, recomputation must take this share of the bytes that it frees off the peak.
+    worthwhile_share: float = 0.5
+    # A smaller value is not worth the calls that a copy to host memory takes.
+    min_offloaded_bytes: int = MIB
+    # Where the link cannot keep up, the device waits, so that copies hold no more than this many of the largest value.
+    max_copies_under_way: int = 3
+
+    # --- CUDA graphs: `jobs` and `models` ---
+    # The first call compiles. The next ones are timed.
+    timed_calls: int = 2
+    # A graph pays where the host needs this share of the GPU's time. Guards, autograd and the user's own code are taken
+    # to need as long again as queueing the work does.
+    min_host_share: float = 0.8
+    # They count for at most this if so many bytes of gradients would be in memory twice, and not at all if results.
+    max_other_seconds: float = 8e-3
+    large_copy_bytes: int = 256 * MIB
+    # The host must also need twice as long as a replay and the copies of its results take.
+    replay_seconds: float = 40e-6
+    copy_bytes_per_second: float = 1.2e12
+    # The sets of sizes that have graphs. After so many calls in a row, another takes the place of the oldest.
+    max_replayed_sizes: int = 32
+    calls_to_displace: int = 8
+    # For each set of sizes: how often a step is recorded, and how many of its calls.
+    max_recordings: int = 4
+    max_recorded_calls: int = 128
+    # A recording whose calls have replayed this often has paid, and is not counted. Each `generate` may bring a cache.
+    replays_that_pay: int = 32
+    misses_before_recapture: int = 3
+    # Another thread that is in the way of a capture, or a lack of memory, is looked for again after this many calls.
+    calls_before_retry: int = 32
+    # How long a capture waits for the device to finish what is queued: a few steps of a job that a graph pays for.
+    patience_seconds: float = 0.15
+    # The allocator reserves up to this many times what is allocated.
+    fragmentation: float = 1.5
+    # Queueing one op outside the graph takes the host about as long as the GPU takes to copy this many bytes.
+    bytes_per_queued_op: int = 32 * MIB
+    max_ops_outside: int = 40
+    # Pointing a captured kernel at another tensor takes the host about as long as the GPU takes to copy this much.
+    min_redirected_bytes: int = 8 * MIB
+    # An argument often comes at the address that it had before, which takes no edit.
+    min_redirected_argument_bytes: int = 64 * KIB
