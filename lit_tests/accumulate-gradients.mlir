@@ -1,4 +1,4 @@
-// RUN: %opt --accumulate-gradients %s | %filecheck %s
+// RUN: %opt --form-matmuls --accumulate-gradients %s | %filecheck %s
 
 !left = !torch.vtensor<[32768,256],bf16>
 !right = !torch.vtensor<[256,512],bf16>
@@ -6,8 +6,8 @@
 !sum = !torch.vtensor<[32768,512],f32>
 
 // CHECK-LABEL: @two_chunks
-// CHECK: %[[A:.*]] = {{.*}}aten.mm.dtype{{.*}}%arg0, %arg2
-// CHECK: %[[S:.*]] = {{.*}}aten.addmm.dtype{{.*}}%[[A]], %arg1, %arg2
+// CHECK: %[[A:.*]] = "fusecut.matmul"(%arg0, %arg2, %none){{.*}} -> {{.*}}f32>
+// CHECK: %[[S:.*]] = "fusecut.matmul"(%arg1, %arg2, %[[A]])
 // CHECK-NEXT: return %[[S]]
 func.func @two_chunks(%g0: !left {fusecut.layout = "strides=[1, 32768]; device=cuda:0"}, %g1: !left {fusecut.layout = "strides=[1, 32768]; device=cuda:0"}, %x: !right {fusecut.layout = "device=cuda:0"}) -> !sum {
   %none = torch.constant.none
@@ -23,7 +23,7 @@ func.func @two_chunks(%g0: !left {fusecut.layout = "strides=[1, 32768]; device=c
 }
 
 // CHECK-LABEL: @not_if_a_part_is_returned
-// CHECK-NOT: addmm
+// CHECK-NOT: "fusecut.matmul"(%{{.*}}, %{{.*}}, %{{[0-9]+}})
 // CHECK: return
 func.func @not_if_a_part_is_returned(%g0: !left {fusecut.layout = "strides=[1, 32768]; device=cuda:0"}, %g1: !left {fusecut.layout = "strides=[1, 32768]; device=cuda:0"}, %x: !right {fusecut.layout = "device=cuda:0"}) -> (!sum, !part) {
   %none = torch.constant.none
@@ -39,7 +39,7 @@ func.func @not_if_a_part_is_returned(%g0: !left {fusecut.layout = "strides=[1, 3
 }
 
 // CHECK-LABEL: @not_a_sum_of_activations
-// CHECK-NOT: addmm
+// CHECK-NOT: "fusecut.matmul"(%{{.*}}, %{{.*}}, %{{[0-9]+}})
 // CHECK: return
 func.func @not_a_sum_of_activations(%g0: !left {fusecut.layout = "device=cuda:0"}, %g1: !left {fusecut.layout = "device=cuda:0"}, %x: !right {fusecut.layout = "device=cuda:0"}) -> !sum {
   %none = torch.constant.none

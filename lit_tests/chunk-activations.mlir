@@ -1,4 +1,4 @@
-// RUN: %opt --chunk-activations %s | %filecheck %s
+// RUN: %opt --form-matmuls --chunk-activations %s | %filecheck %s
 
 !narrow = !torch.vtensor<[8192,256],f32>
 !wide = !torch.vtensor<[8192,1024],f32>

@@ -1,9 +1,10 @@
-// RUN: %opt --mark-gradients %s | %filecheck %s
+// RUN: %opt --form-matmuls --mark-gradients %s | %filecheck %s
 
 !t = !torch.vtensor<[512,512],f32>
 
 // CHECK-LABEL: @backward
-// CHECK-NEXT: torch.aten.mm %arg0, %arg1 {fusecut.gradients = array<i64: 4, 1>}
+// CHECK-NEXT: torch.constant.none
+// CHECK-NEXT: "fusecut.matmul"(%arg0, %arg1, %none) {fusecut.gradients = array<i64: 4, 1>}
 // CHECK-NOT: fusecut.gradients
 // CHECK: return
 func.func @backward(%g: !t, %x: !t) -> (!t, !t, !t, !t) {

@@ -6,7 +6,7 @@
 // AMPLE-NOT: fusecut.recomputed
 
 // TIGHT-LABEL: @backward
-// TIGHT: torch.aten.mm {{.*}}fusecut.recomputed
+// TIGHT: "fusecut.matmul"{{.*}}fusecut.recomputed
 
 // IMPOSSIBLE: error: a memory budget of 1024 bytes (1.00 KiB) cannot be met: the smallest possible one for this graph is
 

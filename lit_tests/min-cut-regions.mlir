@@ -5,7 +5,7 @@
 !in = tuple<!t, !i>
 !back = tuple<!t, !i, !t>
 
-// Two calls share one pair of functions. The first saves its product. The second is checkpointed, and runs again.
+// Two calls share one pair of functions. The first saves its matmul. The second is checkpointed, and runs again.
 // CHECK-LABEL: func.func @forward
 // CHECK: %[[FIRST:.*]]:2 = "fusecut.invoke"({{.*}}callee = @region_forward_saving
 // CHECK: %[[SECOND:.*]] = "fusecut.invoke"({{.*}}callee = @region,

@@ -18,14 +18,15 @@ from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.fuse import fuse
 from fusecut.pipelines.matmul import (
     accumulate_gradients,
-    accumulate_products,
-    align_products,
+    accumulate_matmuls,
+    align_matmuls,
     chunk_columns,
+    form_matmuls,
     lower_matvecs,
     mark_gradients,
-    merge_products,
-    scale_products,
-    widen_products,
+    merge_matmuls,
+    scale_matmuls,
+    widen_matmuls,
 )
 from fusecut.pipelines.min_cut import min_cut
 from fusecut.pipelines.options import Options
@@ -56,6 +57,7 @@ from fusecut.pipelines.passes import (
 _IN_ORDER = (
     thread_rng,  # before anything is merged or copied: two random ops must never look equal
     shield_saved,  # while backward still reads what eager's reads
+    form_matmuls,
     move_fills,
     lower_complex,
     simplify,
@@ -66,11 +68,11 @@ _IN_ORDER = (
     lower_pooling,  # this and the next once the layouts are settled
     slim_gradients,
     lower_matvecs,
-    scale_products,
-    merge_products,
-    align_products,  # after merging, which changes the sizes to align
-    accumulate_products,  # after the two that know only a row as a bias
-    widen_products,
+    scale_matmuls,
+    merge_matmuls,
+    align_matmuls,  # after merging, which changes the sizes to align
+    accumulate_matmuls,  # after the two that know only a row as a bias
+    widen_matmuls,
     form_attention,  # once no pass will move its operands, and before the cut can think of saving scores
     min_cut,
     drop_absent_tangents,  # after the cut, so that one forward serves every set of tangents
@@ -105,7 +107,7 @@ OPTIONAL = (
         "channels-last",
     ),
     *("lower-pooling", "slim-gradients", "lower-matvecs"),
-    *("scale-products", "merge-products", "align-products", "accumulate-products", "widen-products"),
+    *("scale-matmuls", "merge-matmuls", "align-matmuls", "accumulate-matmuls", "widen-matmuls"),
     *(
         "form-attention",
         "chunk-columns",

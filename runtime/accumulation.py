@@ -46,7 +46,7 @@ class Accumulation:
             torch._foreach_add_([self.following[at].variable.grad for at in gradients], list(gradients.values()))
 
     def add(self, positions: Sequence[int], left: Tensor, right: Tensor, dtype: torch.dtype | None = None) -> bool:
-        """Adds the product to the gradients at `positions`, which are its rows. Returns False if it may not."""
+        """Adds the matmul to the gradients at `positions`, which are its rows. Returns False if it may not."""
         totals = [_total(self.following.get(position), dtype or left.dtype) for position in positions]
         found = [total for total in totals if total is not None and total.is_contiguous()]
         if len(found) < len(totals) or not _lie_in_a_row(found):

@@ -23,7 +23,7 @@ def _widening_addmm(total: Tensor, left: Tensor, right: Tensor, dtype: torch.dty
 
 @cache
 def _widening_matmul_on_the_cpu() -> torch.library.Library | None:
-    """`widen-products` and `accumulate-gradients` call overloads that PyTorch may have only for CUDA."""
+    """`widen-matmuls` and `accumulate-gradients` call overloads that PyTorch may have only for CUDA."""
     if torch._C._dispatch_has_kernel_for_dispatch_key("aten::mm.dtype", "CPU"):
         return None
     library = torch.library.Library("aten", "IMPL")

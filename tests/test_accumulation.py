@@ -15,7 +15,7 @@ from tests.support import noise
 
 @pytest.fixture
 def added(monkeypatch):
-    """For each product that was added, the number of its gradients."""
+    """For each matmul that was added, the number of its gradients."""
     seen, add = [], Accumulation.add
 
     def noting(self, positions, *args):
@@ -53,12 +53,12 @@ def assert_accumulates_alike(device, between, backward=lambda loss, model: loss.
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize(("autocast", "products"), [(False, [1, 1, 1]), (True, [1, 2])])
-def test_products_add_to_the_gradients_that_are_there(autocast, products, dynamic, added, device):
+def test_matmuls_add_to_the_gradients_that_are_there(autocast, matmuls, dynamic, added, device):
     assert_accumulates_alike(device, lambda model: None, autocast=autocast, dynamic=dynamic)
-    assert sorted(added) == sorted(products * 2)
+    assert sorted(added) == sorted(matmuls * 2)
 
 
-def test_not_a_merged_product_whose_gradients_lie_apart(added, device):
+def test_not_a_merged_matmul_whose_gradients_lie_apart(added, device):
     def move(model):
         model.up.weight.grad = model.up.weight.grad.clone()
 

@@ -1,4 +1,4 @@
-"""A frozen layer with an adapter: `scale-products`, `accumulate-products`, and the casts that `simplify` folds."""
+"""A frozen layer with an adapter: `scale-matmuls`, `accumulate-matmuls`, and the casts that `simplify` folds."""
 
 import pytest
 import torch

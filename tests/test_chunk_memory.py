@@ -1,4 +1,4 @@
-"""Chunks of logits reuse memory: `accumulate-gradients`, and kernels that `reinplace` lets overwrite a product."""
+"""Chunks of logits reuse memory: `accumulate-gradients`, and kernels that `reinplace` lets overwrite a matmul."""
 
 import pytest
 import torch
@@ -25,13 +25,13 @@ def in_place(observed, name):
     ],
     ids=["rows", "pointwise", "read elsewhere", "read by other threads", "read later"],
 )
-def test_a_kernel_overwrites_only_a_product_that_is_done_with(use, overwrites, device):
+def test_a_kernel_overwrites_only_a_matmul_that_is_done_with(use, overwrites, device):
     with every_rewrite():
         observed = check(lambda x: use(x @ x), lambda: [noise(device, 64, 64) / 8], tolerance=1e-3)
     assert in_place(observed, "fusecut.group") == overwrites
 
 
-def test_not_a_product_that_is_returned_or_saved(device):
+def test_not_a_matmul_that_is_returned_or_saved(device):
     with every_rewrite():
         returned = check(lambda x: ((y := x @ x).sin() * 2, y), lambda: [noise(device, 64, 64) / 8])
         saved = check(lambda x: (x @ x).sin() * 2, lambda: [noise(device, 64, 64, grad=True)], tolerance=1e-3)

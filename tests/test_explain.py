@@ -37,9 +37,9 @@ def test_kernels_saved_values_and_ops_in_pytorch(device):
     assert "aten.gelu.default" in kernel.ops and "gelu" in kernel.name
     assert (kernel.bytes_read, kernel.bytes_written, kernel.sources) == (64 * 32 * 4, 64 * 32 * 4, (line_of(mlp, 1),))
 
-    (product,) = [each for each in report.saved if each.op == "aten.mm.default"]
-    assert (product.type, product.bytes, product.source) == ("float32[64, 32]", 64 * 32 * 4, line_of(mlp, 1))
-    assert product.reason == "the result of a library call"
+    (matmul,) = [each for each in report.saved if each.op == "aten.mm.default"]
+    assert (matmul.type, matmul.bytes, matmul.source) == ("float32[64, 32]", 64 * 32 * 4, line_of(mlp, 1))
+    assert matmul.reason == "the result of a library call"
     assert {each.op: each.reason for each in report.recomputed}["aten.gelu.default"].startswith("cheaper to recompute")
     left = {each.op: (each.reason, each.source) for each in report.in_pytorch}
     assert left["aten.sort.default"] == ("no kernel is known for it", line_of(mlp, 2))
@@ -47,7 +47,7 @@ def test_kernels_saved_values_and_ops_in_pytorch(device):
 
     (graph,) = report.graphs
     assert {step.function for step in graph.memory} == {"forward", "backward"}
-    assert graph.peak_bytes > graph.saved_bytes >= product.bytes
+    assert graph.peak_bytes > graph.saved_bytes >= matmul.bytes
     assert all(text in str(report) for text in (kernel.name, "8.0 KiB", "test_explain.py:", "Left to PyTorch"))
 
 

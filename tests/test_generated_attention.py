@@ -226,7 +226,7 @@ NEAR_MISSES = {
     "scores are returned": lambda q, k, v: ((s := capped(q, k)).softmax(-1) @ v, s),
     "softmax over queries": lambda q, k, v: capped(q, k).softmax(-2) @ v,
     "scores are transposed": lambda q, k, v: capped(q, k).transpose(2, 3).softmax(-1) @ v,
-    "two products": lambda q, k, v: (capped(q, k) + k @ v.mT).softmax(-1) @ v,
+    "two matmuls": lambda q, k, v: (capped(q, k) + k @ v.mT).softmax(-1) @ v,
     "float32": lambda q, k, v: windowed(q.float(), k.float(), v.float()),
     "few queries": lambda q, k, v: capped(q[:, :, :8], k).softmax(-1) @ v,
     "odd heads": lambda q, k, v: capped(q[..., :12], k[..., :12]).softmax(-1) @ v,

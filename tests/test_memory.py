@@ -132,14 +132,14 @@ def test_smallest_budget_grows_as_the_root_of_the_depth(device, monkeypatch):
 
 
 def test_budget_applies_to_inference(device):
-    def product(x):
+    def matmul(x):
         return (x @ x).sin().cos() @ x
 
     x = noise(device, 64, 64)
-    assert smallest_budget(product, x) == 2 * x.nbytes
+    assert smallest_budget(matmul, x) == 2 * x.nbytes
     with observing() as observed:
-        result = fusecut.compile(product, memory_budget="32 KiB")(x)
-    torch.testing.assert_close(result, product(x), rtol=1e-4, atol=1e-4)
+        result = fusecut.compile(matmul, memory_budget="32 KiB")(x)
+    torch.testing.assert_close(result, matmul(x), rtol=1e-4, atol=1e-4)
     assert peak_memory.footprint(observed.record.graphs[0].module).peak == 2 * x.nbytes
 
 

@@ -55,7 +55,7 @@ def test_softmax_saves_its_result(device):
     assert saved(check(lambda x: (x * 0.5).softmax(-1), arguments(device, (ROWS, WIDTH)))) == ([], [FULL])
 
 
-def test_swiglu_saves_the_two_products_and_not_the_activation(device):
+def test_swiglu_saves_the_two_matmuls_and_not_the_activation(device):
     observed = check(lambda x, a, b, c: (F.silu(x @ a) * (x @ b)) @ c, with_weights(device, 3), tolerance=1e-4)
     assert saved(observed) == ([0, 1, 2, 3], [FULL, FULL])
     assert observed.ops("backward")["fusecut.group"] == 1
@@ -118,7 +118,7 @@ def test_overwritten_input_that_needs_a_gradient(device):
     torch.testing.assert_close(leaf.grad, leaf.detach().cos())
 
 
-def test_frozen_parameter_costs_no_product(device):
+def test_frozen_parameter_costs_no_matmul(device):
     def make():
         return [noise(device, ROWS, WIDTH, grad=True), noise(device, WIDTH, WIDTH)]
 

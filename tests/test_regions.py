@@ -155,7 +155,7 @@ def block_arguments(device, count, rows=64):
     return [noise(device, 2, rows, 32, grad=True), *((noise(device, *s) / 8).requires_grad_() for s in shapes)]
 
 
-def test_a_repeated_region_is_one_function_and_recomputes_no_product(device):
+def test_a_repeated_region_is_one_function_and_recomputes_no_matmul(device):
     observed = check(blocks, lambda: block_arguments(device, 4), tolerance=1e-3)
     assert len(observed.record.graphs[0].module.called()) == 2
     assert observed.ops("forward")[graph.INVOKE] == observed.ops("backward")[graph.INVOKE] == 4

@@ -6,7 +6,8 @@ import math
 
 import torch
 
-from fusecut.codegen.backends.base import Backend, processor_of
+from fusecut.codegen.backends.base import Backend
+from fusecut.dialects import matmul
 from fusecut.dialects.facts import library
 from fusecut.dialects.facts.library import Family
 from fusecut.dialects.ir import expr, graph
@@ -22,27 +23,28 @@ def _sizes(value: Value) -> list[int]:
 
 
 class AtenBackend(Backend):
-    def claims(self, node: Node) -> bool:
-        return True
+    def can_run(self, node: Node, target: Target) -> bool:
+        return node.target not in (*graph.WITH_BODIES, graph.CALL, *graph.CALLEES)
+
+    def seconds(self, node: Node, target: Target) -> float:
+        family = library.about(node.target).family
+        if node.target == graph.MATMUL:
+            return matmul.Work.of(node.result, node.args[0], node.args[2]).seconds(target)
+        if family in (Family.MATMUL, Family.SCALED_MATMUL):
+            return matmul.Work.of(node.result, node.arg("mat1") or node.arg("batch1") or node.args[0]).seconds(target)
+        return super().seconds(node, target)
 
     def busy_seconds(self, node: Node, target: Target) -> float:
-        op, processor = library.about(node.target), processor_of(node, target)
-        if op.family is Family.MATMUL:
-            work = 2.0 * math.prod(_sizes(node.result)) * _sizes(node.operands[-1])[-2]
-        elif op.family is Family.SCALED_MATMUL:  # float8 has twice the rate
-            return math.prod(_sizes(node.result)) * _sizes(node.args[0])[-1] / processor.matrix_rate
-        elif op.family is Family.CONVOLUTION and not op.is_gradient:
+        op = library.about(node.target)
+        if op.family is Family.CONVOLUTION and not op.is_gradient:
             work = 2.0 * math.prod(_sizes(node.args[0] if node.arg("transposed") else node.result))
             work *= math.prod(_sizes(node.args[1])[1:])
         elif op.family is Family.ATTENTION:
-            work = (
-                4.0 * math.prod(_sizes(node.arg("query"))) * _sizes(node.arg("key"))[-2] / target.tuning.attention_rate
-            )
-            work /= 2 if node.arg("is_causal") else 1
+            work = 4.0 * math.prod(_sizes(node.arg("query"))) * _sizes(node.arg("key"))[-2]
+            work /= target.tuning.attention_rate * (2 if node.arg("is_causal") else 1)
         else:
             return 0
-        misses_tensor_cores = processor.has_tensor_cores and node.result.layout.dtype.itemsize > 2
-        return work / processor.matrix_rate / (target.tuning.full_precision_rate if misses_tensor_cores else 1)
+        return work / matmul.matrix_rate(target, node.result.layout.device, node.result.layout.dtype.itemsize)
 
     def workspace(self, node: Node, target: Target) -> int:
         tile = library.about(node.target).accumulator_tile

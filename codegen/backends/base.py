@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from fusecut.dialects.ir.graph import Node
-from fusecut.dialects.target import Processor, Target
+from fusecut.dialects.target import Target
 
 
 class Launchable(Protocol):
@@ -25,17 +25,14 @@ class Launchable(Protocol):
     def __call__(self, *args: Any) -> None: ...
 
 
-def processor_of(node: Node, target: Target) -> Processor:
-    return target.processor(next((value.layout.device for value in node.results if value.layout), "cpu"))
-
-
 class Backend:
-    def claims(self, node: Node) -> bool:
+    def can_run(self, node: Node, target: Target) -> bool:
         raise NotImplementedError
 
     def seconds(self, node: Node, target: Target) -> float:
-        """An estimate. No op is faster than its launch and one pass over its operands and results."""
-        processor, moved = processor_of(node, target), sum(value.nbytes for value in (*node.operands, *node.results))
+        """Its offer, an estimate. No op is faster than its launch and one pass over its operands and results."""
+        processor = target.processor(next((value.layout.device for value in node.results if value.layout), "cpu"))
+        moved = sum(value.nbytes for value in (*node.operands, *node.results))
         return processor.launch_seconds + max(moved / processor.bytes_per_second, self.busy_seconds(node, target))
 
     def busy_seconds(self, node: Node, target: Target) -> float:

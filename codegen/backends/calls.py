@@ -10,7 +10,7 @@ from fusecut.dialects.target import Target
 
 
 class CallBackend(Backend):
-    def claims(self, node: Node) -> bool:
+    def can_run(self, node: Node, target: Target) -> bool:
         return node.target == graph.CALL or node.target in graph.CALLEES
 
     def busy_seconds(self, node: Node, target: Target) -> float:

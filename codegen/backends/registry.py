@@ -1,4 +1,4 @@
-"""The backends, in order of priority."""
+"""The backends, and the choice between them."""
 
 from __future__ import annotations
 
@@ -8,10 +8,16 @@ from fusecut.codegen.backends.base import Backend
 from fusecut.codegen.backends.calls import CallBackend
 from fusecut.codegen.backends.loops.backend import LoopBackend
 from fusecut.dialects.ir.graph import Node
+from fusecut.dialects.target import Target
 
 BACKENDS: list[Backend] = [LoopBackend(), AttentionBackend(), CallBackend(), AtenBackend()]
 
 
-def backend_for(node: Node) -> Backend:
-    """The first backend that claims the op."""
-    return next(backend for backend in BACKENDS if backend.claims(node))
+def backend_for(node: Node, target: Target) -> Backend:
+    """Of the backends that can run the op, the one that offers the least time."""
+    able = [backend for backend in BACKENDS if backend.can_run(node, target)]
+    return able[0] if len(able) == 1 else min(able, key=lambda backend: backend.seconds(node, target))
+
+
+def seconds(node: Node, target: Target) -> float:
+    return backend_for(node, target).seconds(node, target)

@@ -9,6 +9,7 @@ from fusecut.codegen.host.plan import HostPlan
 from fusecut.codegen.host.writer import write_function
 from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir.graph import Graph, Node, Value
+from fusecut.dialects.target import Target
 from fusecut.runtime.host_support import fill
 
 
@@ -18,7 +19,7 @@ def in_pytorch(group: Node, symbols: Sequence[str] | None = None) -> Callable[..
     names = sorted(group.symbols) if symbols is None else symbols
     sizes = [Value("int", attrs={attr.SIZE: name}) for name in names]
     body = Graph([*group.body.args, *sizes], group.body.nodes, group.body.outputs)
-    _, run = write_function("fallback", HostPlan(body), (), {}, trusts_arguments=True)
+    _, run = write_function("fallback", HostPlan(body, Target()), (), {}, trusts_arguments=True)
     first, last = len(group.args), len(group.args) + len(group.results)
 
     def launch(*args: Any) -> None:

@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusecut.codegen.host.plan import HostPlan
 from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import graph, signature
 from fusecut.dialects.ir.graph import Graph, Node, Value, leaves, remap
@@ -42,7 +41,7 @@ class Split:
 
 def _work(function: Graph) -> list[Node]:
     """The ops that are not simply written out wherever they are used."""
-    return [step.node for step in HostPlan(function).steps if step.node.target not in (graph.COUNTER, graph.CONSTANT)]
+    return [node for node in function.nodes if not node.is_view and node.target not in (graph.COUNTER, graph.CONSTANT)]
 
 
 def _made(nodes: Sequence[Node]) -> set[Value]:

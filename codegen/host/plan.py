@@ -9,6 +9,7 @@ from fusecut.codegen.backends.base import Backend
 from fusecut.codegen.backends.registry import backend_for
 from fusecut.dialects.ir import aliasing
 from fusecut.dialects.ir.graph import Graph, Node, Value
+from fusecut.dialects.target import Target
 
 
 @dataclass
@@ -25,9 +26,9 @@ class Step:
 class HostPlan:
     """Views are made where they are used, so only the values that they are views of appear here."""
 
-    def __init__(self, function: Graph) -> None:
-        self.function = function
-        self.steps = [Step(node, backend_for(node)) for node in function.nodes if not node.is_view]
+    def __init__(self, function: Graph, target: Target) -> None:
+        self.function, self.target = function, target
+        self.steps = [Step(node, backend_for(node, target)) for node in function.nodes if not node.is_view]
         # For each value, the first value in its storage.
         self.owner = aliasing.owners(function)
         values = {output.root for output in function.returned()}

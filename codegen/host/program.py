@@ -91,7 +91,7 @@ def _may_be_a_seed(value: Value, touching: list[Node]) -> bool:
 @compiler.stopping_on_ctrl_c()
 def build_programs(module: Module, objects: Sequence[Any]) -> dict[str, Program]:
     """A program for each function. Their kernels start to compile in the background."""
-    plans = {name: HostPlan(function) for name, function in module.functions.items()}
+    plans = {name: HostPlan(function, module.target) for name, function in module.functions.items()}
     kernels: dict[str, dict[Node, Launchable]] = {name: {} for name in plans}
     for name, step in ((name, step) for name, plan in plans.items() for step in plan.steps):
         if kernel := step.backend.generate(step.node, module.target, partial(fallback.in_pytorch, step.node)):

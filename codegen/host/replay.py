@@ -56,7 +56,7 @@ def replayed(
 
 def _program(objects: Sequence[Any], name: str, whole: Program, part: graph_split.Part) -> Run:
     kernels = {node: whole.kernels[original] for node, original in part.originals.items() if original in whole.kernels}
-    return Program(name, HostPlan(part.function), objects, kernels, whole.callees).run
+    return Program(name, HostPlan(part.function, whole.plan.target), objects, kernels, whole.callees).run
 
 
 def _positions(wanted: Sequence[Any], available: Sequence[Any]) -> list[int]:

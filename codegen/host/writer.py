@@ -15,7 +15,7 @@ from typing import Any
 import torch
 
 from fusecut.codegen.host.plan import HostPlan
-from fusecut.dialects import facts
+from fusecut.dialects import facts, matmul
 from fusecut.dialects.facts import Kind, library
 from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import expr, graph, signature
@@ -105,7 +105,8 @@ class _Writer:
         strict.update(output.root for output in self.function.returned() if output.root is not output)
         for node in (step.node for step in self.plan.steps):
             # A function checks its own arguments.
-            is_strict = (isinstance(node.target, str) and not node.callees) or attr.ALIASES in node.attrs
+            is_ours = isinstance(node.target, str) and node.target != graph.MATMUL
+            is_strict = (is_ours and not node.callees) or attr.ALIASES in node.attrs
             is_strict |= library.about(node.target).needs_its_layouts
             strict.update(operand.root for operand in node.operands if is_strict or not _is_its_root(operand))
         return strict
@@ -349,10 +350,11 @@ class _Writer:
         return True
 
     def library_call(self, node: Node) -> None:
-        op = _IN_PLACE[node.target] if attr.WRITES in node.attrs else node.target
-        args = [*node.args, node.args[0]] if op == aten.addmm.dtype_out else node.args
+        op, args = matmul.as_aten(node) if node.target == graph.MATMUL else (node.target, node.args)
+        op = _IN_PLACE[op] if attr.WRITES in node.attrs else op
+        args = [*args, args[0]] if op == aten.addmm.dtype_out else args
         call = self.call_text(op, [self.text(arg) for arg in args], args)
-        lists = [isinstance(result.type, torch.ListType) for result in node.target._schema.returns]
+        lists = [isinstance(result.type, torch.ListType) for result in op._schema.returns]
         names = ", ".join(map(self.define, node.results))
         if not node.results:
             self.lines.append(call)
@@ -370,7 +372,8 @@ class _Writer:
         count, *positions = map(int, node.attrs[attr.GRADIENTS])
         if not self.added:
             self.lines.append(f"accumulation = {self.reference(Accumulation)}({count})")
-        self.lines.append(f"if not accumulation.add({_tuple(positions)}, {', '.join(map(self.text, node.args))}):")
+        args = ", ".join(map(self.text, matmul.as_aten(node)[1]))
+        self.lines.append(f"if not accumulation.add({_tuple(positions)}, {args}):")
         start = len(self.lines)
         self.library_call(node)
         self.lines[start:] = [f"    {line}" for line in self.lines[start:]]

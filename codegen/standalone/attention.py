@@ -1,6 +1,6 @@
 """`fusecut.attention` in an exported module: a loop over blocks of queries, as in `backends/attention/blocked.py`.
 
-The heads that share keys count as more rows of one product, so no key is repeated.
+The heads that share keys count as more rows of one matmul, so no key is repeated.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from fusecut.dialects.ir.graph import Node, Value
 from fusecut.dialects.ir.layout import Layout
 
 aten = torch.ops.aten
-# Each result that is a product, with the square and the matrix that it multiplies.
+# Each result that is a matmul, with the square and the matrix that it multiplies.
 _OF_QUERIES = {"output": ("weights", "value"), "query_gradient": ("gradient", "key")}
 _OF_KEYS = {"key_gradient": ("gradient", "query"), "value_gradient": ("weights", "grad")}
 
@@ -71,7 +71,7 @@ class _Loop:
                 self.write(self.by_rows(made[square], shared[matrix]), given[name])
         for name, total in sums.items():
             left, right = (self.grouped(each, total) for each in (made[_OF_KEYS[name][0]], rows[_OF_KEYS[name][1]]))
-            part = view(self.product(view(left, library.swapped(left.layout)), right), total.layout)
+            part = view(self.matmul(view(left, library.swapped(left.layout)), right), total.layout)
             self.steps.storage[total] = self.steps.apply(aten.add.Tensor, [total, part, 1], total.layout)
 
     def kernel(self, made: dict[str, Value]) -> dict[str, Value]:
@@ -127,10 +127,12 @@ class _Loop:
     def by_rows(self, block: Value, shared: Value, is_transposed: bool = False) -> Value:
         right = self.grouped(shared, shared)
         right = view(right, library.swapped(right.layout)) if is_transposed else right
-        product = self.product(self.grouped(block, shared), right)
-        return view(product, self.dense((*block.layout.sizes[:3], right.layout.sizes[2])))
+        matmul = self.matmul(self.grouped(block, shared), right)
+        return view(matmul, self.dense((*block.layout.sizes[:3], right.layout.sizes[2])))
 
-    def product(self, left: Value, right: Value) -> Value:
+    def matmul(self, left: Value, right: Value) -> Value:
         layout = self.dense((*left.layout.sizes[:2], right.layout.sizes[2]))
-        self.steps.library_call(node := Node(aten.bmm.default, [left, right], [Value(layout)], source=self.node.source))
+        self.steps.library_call(
+            node := Node(graph.MATMUL, [left, right, None], [Value(layout)], source=self.node.source)
+        )
         return node.result

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions as linalg functions, by torch-mlir's own lowering. IREE schedules them.
+"""Matmuls and convolutions as linalg functions, by torch-mlir's own lowering. IREE schedules them.
 
 No other op takes this way: that lowering loses NaNs, checks no index and sums halves in half precision.
 """
@@ -16,17 +16,17 @@ from torch_mlir.passmanager import PassManager
 
 from fusecut.codegen.standalone.errors import ExportError
 from fusecut.dialects.dtypes import math_type
+from fusecut.dialects.ir import graph
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value, remap
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.mlir import writer
 
 aten = torch.ops.aten
-_PRODUCTS = (aten.mm.default, aten.mm.dtype, aten.addmm.default, aten.bmm.default)
 _PIPELINE = "builtin.module(torch-backend-to-linalg-on-tensors-backend-pipeline)"
 
 
 def can_lower(node: Node) -> bool:
-    return node.target in _PRODUCTS or node.target == aten.convolution.default
+    return node.target in (graph.MATMUL, aten.convolution.default)
 
 
 def swapped(layout: Layout) -> Layout:
@@ -37,7 +37,7 @@ def swapped(layout: Layout) -> Layout:
 
 def reads_transposed(node: Node, operand: Value) -> bool:
     """Whether the function takes `operand` as its transpose, which saves a copy."""
-    if node.target not in _PRODUCTS or operand.layout.rank < 2 or operand.layout.is_contiguous:
+    if node.target != graph.MATMUL or operand.layout.rank < 2 or operand.layout.is_contiguous:
         return False
     return swapped(operand.layout).is_contiguous
 
@@ -54,7 +54,7 @@ class Library:
         writer.write(Module({"call": _in_full_precision(node)}), module.operation)
         source = module.operation.get_asm(use_local_scope=True)
         if source not in self.names:
-            self.names[source] = name = f"{node.target.overloadpacket.__name__}_{len(self.names)}"
+            self.names[source] = name = f"{node.name.split('.')[1]}_{len(self.names)}"
             self.functions.append(_lowered(source, name, node))
         return self.names[source]
 
@@ -101,10 +101,9 @@ def _in_full_precision(node: Node) -> Graph:
 
     result, given = node.result.layout, remap(node.args, widened)
     shape = result.sizes, math_type(result.dtype)
-    if node.target == aten.addmm.default:
-        value = add(aten.add.Tensor, [add(aten.mm.default, given[1:3], *shape), given[0], 1], *shape)
-    elif node.target == aten.mm.dtype:
-        value = add(aten.mm.default, given[:2], *shape)
+    if node.target == graph.MATMUL:
+        value = add(aten.bmm.default if result.rank > 2 else aten.mm.default, given[:2], *shape)
+        value = add(aten.add.Tensor, [value, given[2], 1], *shape) if given[2] else value
     else:
         value = add(node.target, given, *shape)
     return Graph(args, nodes, [cast(value, result.dtype)])

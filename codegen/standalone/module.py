@@ -128,7 +128,7 @@ class _Function:
         self.run(function, names)
 
     def run(self, function: Graph, names: Sequence[str]) -> None:
-        for node in (step.node for step in HostPlan(function).steps):
+        for node in (step.node for step in HostPlan(function, self.steps.kernels.target).steps):
             attention.export(self.steps, node) if node.target == graph.ATTENTION else self.steps.run(node)
         for name, value in zip(names, function.outputs):
             self.give(name, self.steps.dense(value))

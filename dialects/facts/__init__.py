@@ -57,9 +57,9 @@ class Fact:
             raise TypeError("every op fact must state its kind")
 
 
-MATMULS, CONVOLUTIONS, ATTENTIONS = (
+CONVOLUTIONS, ATTENTIONS = (
     frozenset(overload_named(name) for name, op in library.TABLE.items() if op.family is family)
-    for family in (Family.MATMUL, Family.CONVOLUTION, Family.ATTENTION)
+    for family in (Family.CONVOLUTION, Family.ATTENTION)
 )
 # Gathers that read a whole window for each element.
 POOLING = {
@@ -137,7 +137,7 @@ def _table() -> dict[Any, Fact]:
     table |= {op: Fact(Kind.POINTWISE, formula) for op, formula in FORMULAS.items()}
     table |= {op: Fact(Kind.SCATTER, scatter, _refuse_scatter) for op, scatter in indexing.SCATTERS.items()}
     table |= {overload_named(name): Fact(Kind.LIBRARY) for name, op in library.TABLE.items() if op.is_pure}
-    table |= dict.fromkeys([graph.ATTENTION, *STEPS, aten.addmm_.default], Fact(Kind.LIBRARY))
+    table |= dict.fromkeys([graph.MATMUL, graph.ATTENTION, *STEPS, aten.addmm_.default], Fact(Kind.LIBRARY))
 
     def add(names: str, *fact: Any) -> None:
         table.update(dict.fromkeys(overloads(names), Fact(*fact)))

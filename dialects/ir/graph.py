@@ -22,6 +22,7 @@ from fusecut.dialects.tuning import Tuning
 # The ops of the fusecut dialect. ops.py says what each means.
 GROUP = "fusecut.group"
 ATTENTION = "fusecut.attention"
+MATMUL = "fusecut.matmul"
 VIEW = "fusecut.view"
 UPDATE = "fusecut.update"
 CLONE = "fusecut.clone"
@@ -119,7 +120,9 @@ class Node:
 
     @property
     def name(self) -> str:
-        """A name for reports: `aten.mm.default`, or what a call or an update runs."""
+        """A name for reports: `aten.mm.default`, or what a call, an update or a matmul runs."""
+        if self.target == MATMUL:
+            return str(matmul_overload(self))
         return self.attrs.get(attr.OP) or self.attrs.get(attr.NAME) or str(self.target)
 
     @property
@@ -234,6 +237,12 @@ class Module:
 
     def with_functions(self, functions: dict[str, Graph]) -> Module:
         return Module(functions, self.target, self.options)
+
+
+def matmul_overload(node: Node) -> Any:
+    left, _, summand = node.args
+    name = (("mm", "addmm"), ("bmm", "baddbmm"))[left.layout.rank > 2][summand is not None]
+    return overload_named(f"aten.{name}.{'default' if left.layout.dtype == node.result.layout.dtype else 'dtype'}")
 
 
 def new_journal() -> Value:

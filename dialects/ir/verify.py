@@ -27,7 +27,7 @@ def verify(module: Module) -> None:
 
 def _verify_ops(function: Graph, knows_storage: bool = True) -> None:
     for node in function.nodes:
-        problem = _attribute_problem(node.attrs, attr.ON_OP) or _position_problem(node)
+        problem = _attribute_problem(node.attrs, attr.ON_OP) or _position_problem(node) or _matmul_problem(node)
         if problem := problem or (_bounds_problem(node) if knows_storage else None):
             raise InvalidIR(f"{node.source or 'input'}: '{node.target}' {problem}")
         if node.body is not None:
@@ -45,6 +45,13 @@ def _position_problem(node: Node) -> str | None:
         if positions and (len(positions) != len(node.results) or max(positions) >= len(leaves(node.args))):
             return f"needs an operand's position, or -1, for each result in 'fusecut.{name}'"
     return None
+
+
+def _matmul_problem(node: Node) -> str | None:
+    if node.target != graph.MATMUL:
+        return None
+    ranks = {getattr(getattr(value, "layout", None), "rank", 0) for value in (*node.args[:2], node.result)}
+    return None if ranks in ({2}, {3}) else "takes two matrices or two batches of them, and gives the same"
 
 
 def _bounds_problem(node: Node) -> str | None:

@@ -117,6 +117,15 @@ class Attention(_WithBody, name="attention"):
         return None if is_step_of_attention(op) else why_not_in_group(op)
 
 
+class Matmul(_Checked, name="matmul"):
+    """`left @ right + summand`: see `dialects/matmul.py`."""
+
+    left: ext.Operand[Any]
+    right: ext.Operand[Any]
+    summand: ext.Operand[Any]
+    output: ext.Result[Any]
+
+
 class Yield(_Op, name="yield", traits=[ir.IsTerminatorTrait]):
     def problem(self) -> str | None:
         return None if self.operation.parent.name in graph.WITH_BODIES else "must end a 'fusecut.group'"

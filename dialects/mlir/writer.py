@@ -13,7 +13,7 @@ from torch_mlir import ir
 from fusecut.dialects.dtypes import ELEMENT_TYPES
 from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir.expr import Expr
-from fusecut.dialects.ir.graph import CALLEES, Graph, Module, Node, Source, Value, frozen
+from fusecut.dialects.ir.graph import CALLEES, MATMUL, Graph, Module, Node, Source, Value, frozen
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.mlir.context import ENUM_CODES
 from fusecut.dialects.mlir.names import CAST, JOURNALED
@@ -176,7 +176,7 @@ class _FunctionWriter:
 
         inputs = [operand.type for operand in operands]
         unpacked = results
-        if isinstance(node.target, str) or attr.JOURNALED in node.attrs:
+        if (isinstance(node.target, str) and node.target != MATMUL) or attr.JOURNALED in node.attrs:
             leading = int(node.target in WITH_LEADING_OPERAND)
             operands[leading:] = _packed(operands[leading:], at)
             results = [ir.TupleType.get_tuple(results)] if _are_mixed(results) else results

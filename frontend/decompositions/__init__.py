@@ -24,7 +24,7 @@ _ALSO = """
     upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d reflection_pad1d reflection_pad2d replication_pad1d
     replication_pad2d aminmax glu elu
 """
-# Matrix products, and ops whose decompositions drop a check of the input's values or round in another way.
+# Matmuls, and ops whose decompositions drop a check of the input's values or round in another way.
 _NEVER = """
     mv dot vdot addmv addr baddbmm linalg_cross binary_cross_entropy unfold_backward _unsafe_masked_index
     _unsafe_masked_index_put_accumulate multi_margin_loss multilabel_margin_loss_forward im2col col2im linspace logspace

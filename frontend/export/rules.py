@@ -1,6 +1,6 @@
 """Decompositions of the ops that `fusecut.compile` leaves to PyTorch's libraries.
 
-They end in kernels of our own, matrix products, and convolutions with no padding, bias or transposition.
+They end in kernels of our own, matmuls, and convolutions with no padding, bias or transposition.
 """
 
 from __future__ import annotations
@@ -46,8 +46,8 @@ def _addmm(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: A
 
 @_rule("baddbmm.default addmv.default")
 def _scaled_sum(bias: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1) -> Tensor:
-    product = (widened(left) @ widened(right)) * alpha
-    return (product if beta == 0 else product + widened(bias) * beta).to(left.dtype)
+    scaled = (widened(left) @ widened(right)) * alpha
+    return (scaled if beta == 0 else scaled + widened(bias) * beta).to(left.dtype)
 
 
 @_rule("mv.default dot.default")
@@ -132,7 +132,7 @@ def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, _: Any, *sett
         unread = [size + 2 * margin - (count - 1) * step - span for size, count, step, margin, span in sizes]
         d_x = _convolution(grad, weight, None, stride, padding, dilation, True, unread, groups)
     if wanted[1]:
-        # A product with the unfolded windows. As a convolution, its kernel would be as large as the image.
+        # A matmul with the unfolded windows. As a convolution, its kernel would be as large as the image.
         windows = _padded(wide, [(amount, amount) for amount in padding])
         for dim, (span, step, gap) in enumerate(zip(spans, stride, dilation), 2):
             windows = windows.unfold(dim, span, step).narrow(dim, 0, narrow.shape[dim])[..., ::gap]

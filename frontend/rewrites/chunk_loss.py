@@ -2,7 +2,7 @@
 
     cross_entropy(linear(x, w)[:, :-1].reshape(-1, classes), labels)    ->    linear_cross_entropy(x[:, :-1], w, labels)
 
-Each chunk's gradients are computed with its loss, so no product is repeated and only one chunk of logits is alive.
+Each chunk's gradients are computed with its loss, so no matmul is repeated and only one chunk of logits is alive.
 """
 
 from __future__ import annotations

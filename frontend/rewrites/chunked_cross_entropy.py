@@ -28,14 +28,14 @@ class _ChunkedLoss(torch.autograd.Function):
         smoothing: float,
         is_mean: bool,
         chunks: int,
-        product_dtype: torch.dtype,
+        matmul_dtype: torch.dtype,
         result_dtype: torch.dtype,
     ) -> Tensor:
-        wide = torch.promote_types(product_dtype, torch.float32)
+        wide = torch.promote_types(matmul_dtype, torch.float32)
         wanted = [has_backward and needed for needed in ctx.needs_input_grad[:3]]
         ctx.dtypes = [None if operand is None else operand.dtype for operand in (hidden, weight, bias)]
-        hidden, weight = hidden.to(product_dtype), weight.to(product_dtype)
-        bias = None if bias is None else bias.to(product_dtype)
+        hidden, weight = hidden.to(matmul_dtype), weight.to(matmul_dtype)
+        bias = None if bias is None else bias.to(matmul_dtype)
         rows, classes = hidden.shape[0], weight.shape[0]
         is_counted = labels != ignored
         columns = torch.arange(classes, device=hidden.device)
@@ -52,7 +52,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if not any(wanted):
                 continue
             d_logits = log_p.exp() - is_label.to(wide) * (1 - smoothing) - smoothing / classes
-            d_logits = d_logits.where(counts[:, None], 0).to(product_dtype)
+            d_logits = d_logits.where(counts[:, None], 0).to(matmul_dtype)
             if wanted[0]:
                 d_hidden.append(d_logits @ weight)
             if wanted[1]:

@@ -2,7 +2,7 @@
 
     x.scatter_(0, index, source)        ->      x.copy_(x.clone().scatter_(0, index, source))
 
-Functionalization puts an op's out-of-place result in the place of the tensor. For scatters, scans and products that
+Functionalization puts an op's out-of-place result in the place of the tensor. For scatters, scans and matmuls that
 result is contiguous whatever the tensor was, which changes the strides of all that follows and breaks later views.
 A few pointwise ops are traced through formulas that order their result otherwise than their kernels do.
 """

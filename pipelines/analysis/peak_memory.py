@@ -55,7 +55,7 @@ def footprint(module: Module, sizes: Mapping[str, int] | None = None) -> Footpri
     if "forward" not in module.functions:
         raise ValueError("memory is predicted for @forward and @backward: run min-cut first")
     forward, backward = module.functions["forward"], module.functions.get("backward")
-    plan, peaks = HostPlan(forward), _Peaks(module, sizes or {})
+    plan, peaks = HostPlan(forward, module.target), _Peaks(module, sizes or {})
     timeline = list(_steps("forward", plan, {}, 0, set(), peaks))
     if backward is None:
         return Footprint(timeline, 0)
@@ -64,7 +64,7 @@ def footprint(module: Module, sizes: Mapping[str, int] | None = None) -> Footpri
     # Two saved values may share a storage; backward then frees it with the one that it reads last.
     argument_of = {plan.owner[value]: arg for value, arg in signature.saved_pairs(forward, backward) if arg.layout}
     saved = {arg: peaks.allocated(storage) for storage, arg in argument_of.items() if storage not in results}
-    plan = HostPlan(backward)
+    plan = HostPlan(backward, module.target)
     gradients = {plan.owner[output] for output in backward.returned()}
     timeline += _steps("backward", plan, saved, sum(map(peaks.allocated, results)), gradients, peaks)
     return Footprint(timeline, sum(saved.values()))
@@ -107,7 +107,7 @@ class _Peaks(dict[str, int]):
         return workspace * sum(map(self.nbytes, node.results)) // usual if usual else workspace
 
     def __missing__(self, name: str) -> int:
-        steps = _steps(name, HostPlan(self.module.functions[name]), {}, 0, set(), self)
+        steps = _steps(name, HostPlan(self.module.functions[name], self.module.target), {}, 0, set(), self)
         self[name] = max((step.held for step in steps), default=0)
         return self[name]
 
@@ -145,7 +145,7 @@ def _steps(
                 total += live[result]
                 in_gradients += live[result] if result in gradients else 0
         exempt = min(in_gradients, allowance)
-        workspace = peaks.scaled(step.backend.workspace(node, peaks.module.target), node) + peaks.workspace(node)
+        workspace = peaks.scaled(step.backend.workspace(node, plan.target), node) + peaks.workspace(node)
         yield Step(name, node, total + workspace - exempt, exempt)
         for storage in step.frees:
             if storage in live:

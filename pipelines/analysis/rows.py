@@ -19,11 +19,11 @@ from fusecut.dialects.builder import Builder
 from fusecut.dialects.facts import Kind
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Node, Value
+from fusecut.dialects.matmul import is_of_matrices
 from fusecut.dialects.tuning import Tuning
 from fusecut.pipelines.matmul.common import Matrix
 
 aten = torch.ops.aten
-_MATMULS = (aten.mm.default, aten.mm.dtype, aten.addmm.default)
 
 
 class Role(Enum):
@@ -52,18 +52,14 @@ def widening(nodes: Iterable[Node], tuning: Tuning) -> list[Node]:
 
 
 def _widens(node: Node, tuning: Tuning) -> bool:
-    if (
-        node.target not in _MATMULS
-        or node.result.layout.opaque is not None
-        or node.result.nbytes < tuning.min_chunked_activation_bytes
-    ):
+    if not is_of_matrices(node) or node.result.nbytes < tuning.min_chunked_activation_bytes:
         return False
     rows, columns = node.result.layout.sizes
     return isinstance(rows, int) and _terms(node) < expr.example(columns) <= tuning.max_mlp_widening * _terms(node)
 
 
 def _terms(matmul: Node) -> int:
-    return expr.example(matmul.operands[-1].layout.sizes[0])
+    return expr.example(matmul.args[1].layout.sizes[0])
 
 
 def _as_rows(value: Value, rows: int) -> Matrix | None:
@@ -92,8 +88,8 @@ def _row_op(node: Node, rows: int) -> RowOp | None:
     if len(node.results) != 1 or not node.result.layout or not node.result.layout.is_dense:
         return None
     result, found = node.result.layout, {value: _as_rows(value, rows) for value in tensors}
-    if node.target in _MATMULS:
-        *bias, left, right = node.args[: 3 if node.target == aten.addmm.default else 2]
+    if is_of_matrices(node):
+        left, right, *bias = node.operands
         if len(set(tensors)) < len(tensors) or (left.layout.sizes[0] == rows) == (left.layout.sizes[1] == rows):
             return None
         if left.layout.sizes[1] == rows:

@@ -1,23 +1,22 @@
 """accumulate-gradients: lets the matmuls for the parts of a large weight's gradient add to one float32 sum.
 
-    %a = torch.aten.mm (t %g0), %x0 : bf16              %a = torch.aten.mm.dtype (t %g0), %x0, f32
-    %b = torch.aten.mm (t %g1), %x1 : bf16      ->      %s = torch.aten.addmm.dtype %a, (t %g1), %x1, f32
+    %a = fusecut.matmul (t %g0), %x0 : bf16             %a = fusecut.matmul (t %g0), %x0 : f32
+    %b = fusecut.matmul (t %g1), %x1 : bf16     ->      %s = fusecut.matmul (t %g1), %x1, %a : f32
     %s = torch.aten.add (%a in f32), (%b in f32)
 
 The parts, such as one for each chunk of rows, then never exist, and are not rounded. Each matmul keeps its place, and
-`reinplace` lets it write where it reads. float16 is left alone, as in `widen-products`.
+`reinplace` lets it write where it reads. float16 is left alone, as in `widen-matmuls`.
 """
 
 from __future__ import annotations
 
 import torch
 
+from fusecut.dialects.ir import graph
 from fusecut.dialects.ir.graph import Module, Node, Value
 from fusecut.pipelines.matmul import sums
 from fusecut.pipelines.matmul.common import MatrixBuilder
 from fusecut.pipelines.options import Options
-
-aten = torch.ops.aten
 
 
 def run(module: Module, options: Options) -> None:
@@ -48,11 +47,10 @@ def _parts(builder: MatrixBuilder, total: Node) -> dict[Node, Value]:
 
 
 def _accumulate(builder: MatrixBuilder, total: Node, parts: dict[Node, Value]) -> None:
-    first, *rest = (node for node in builder.span(parts) if node in parts)
-    layout = total.result.layout
-    running = builder.add(first, aten.mm.dtype, [*first.args, torch.float32], layout)
-    for node in rest:
-        running = builder.add(node, aten.addmm.dtype, [running, *node.args, torch.float32, 1, 1], layout)
-    kept = parts.pop(rest[-1])
+    ordered, running = [node for node in builder.span(parts) if node in parts], None
+    for node in ordered:
+        running = builder.add(node, graph.MATMUL, [*node.args[:2], running], total.result.layout)
+    kept = parts.pop(ordered[-1])
+    assert running is not None
     builder.substitute(kept, running)
     sums.drop(builder, total, parts.values())

@@ -1,8 +1,8 @@
 """chunk-columns: makes the gradient of an output layer's result a chunk of columns at a time, so it is never whole.
 
     %g = torch.aten.sub %p, %onehot : [8192, 49152]     %g0 = sub %p[:, :12288], %onehot[:, :12288]
-    %dx = torch.aten.mm %g, %w                  ->      %dx0 = mm %g0, %w[:12288]
-    %dw = torch.aten.mm (t %g), %x                      %dw[:12288] = mm (t %g0), %x
+    %dx = fusecut.matmul %g, %w                 ->      %dx0 = mm %g0, %w[:12288]
+    %dw = fusecut.matmul (t %g), %x                     %dw[:12288] = mm (t %g0), %x
                                                         ...
                                                         %dx = %dx0 + ... + %dx3
 
@@ -24,6 +24,7 @@ from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Module, Node, Value, remap
 from fusecut.dialects.ir.layout import Layout
+from fusecut.dialects.matmul import is_plain as is_plain_matmul
 from fusecut.pipelines.matmul.common import Matmul, Matrix, MatrixBuilder
 from fusecut.pipelines.options import Options
 
@@ -107,7 +108,7 @@ class _Chunker:
         if reader.target == aten.sum.dim_IntList:
             over_rows = set(range(read[0].layout.rank - 1))
             return self.is_its_rows(read[0]) and facts.reduced_dims(reader) == over_rows
-        is_plain = reader.target in (aten.mm.default, aten.mm.dtype) and reader.result.layout.is_contiguous
+        is_plain = is_plain_matmul(reader) and reader.result.layout.is_contiguous
         matrix = Matrix.of(read[0]).by_rows if is_plain else None
         return matrix is not None and matrix.is_whole and matrix.sizes[1] == matrix.root.layout.sizes[-1]
 
@@ -186,17 +187,17 @@ class _Chunker:
             factors[1 - side] = factors[1 - side].part(side, self.start, count)
         args = [self.builder.view(self.last, factor) for factor in factors]
         if side != dim:
-            return self.add(reader, reader.target, [*args, *reader.args[2:]], layout)
+            return self.add(reader, reader.target, [*args, None], layout)
 
         part = Matrix.of(reader.result).part(dim, self.start, count)
         window = {attr.WINDOW: replace(layout, sizes=part.sizes, offset=part.offset).text(with_sizes=True)}
         empty = [list(layout.sizes), list(layout.strides), layout.dtype, None, torch.device(layout.device), None]
         whole = parts[-1] if parts else self.add(reader, aten.empty_strided.default, empty, layout)
-        if reader.target == aten.mm.default:
+        if layout.dtype == chunk.layout.dtype:
             op, args = aten.addmm_.default, [whole, *args, 0, 1]
         else:
             narrow = Layout.contiguous(part.sizes, chunk.layout.dtype, layout.device)
-            op, args = aten.copy_.default, [whole, self.add(reader, aten.mm.default, args, narrow), False]
+            op, args = aten.copy_.default, [whole, self.add(reader, graph.MATMUL, [*args, None], narrow), False]
         return self.add(reader, graph.UPDATE, args, layout, **window, **{attr.OP: str(op)})
 
     def joined(self, reader: Node, parts: list[Value]) -> Value:

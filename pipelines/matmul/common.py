@@ -1,13 +1,14 @@
-"""What the passes over matmuls share: a description of a matmul, its cost, and edits that move a matrix."""
+"""What the passes over matmuls share: a description of a matmul, and edits that move a matrix."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 
-from fusecut.dialects import facts
+from fusecut.dialects import facts, matmul
 from fusecut.dialects.attention.ops import STEPS
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.dtypes import HALVES
@@ -80,20 +81,16 @@ class Matmul:
 
     @staticmethod
     def of(node: Node | None, target: Target) -> Matmul | None:
-        if node is None or node.target not in (aten.mm.default, aten.addmm.default):
+        if node is None or not matmul.is_of_matrices(node):
             return None
         result = node.result.layout
         if not target.processor(result.device).has_tensor_cores or result.dtype not in HALVES:
             return None
         if result.strides != (result.sizes[1], 1):
             return None
-        if any(v.layout is None or v.layout.opaque is not None or v.layout.numel == 0 for v in node.operands):
+        if any(value.layout.numel == 0 for value in node.operands):
             return None
-        if node.target == aten.addmm.default:
-            is_row = node.args[0].layout.sizes == result.sizes[1:]
-            if not is_row or node.arg("alpha") != 1 or node.arg("beta") != 1:
-                return None
-        return Matmul(node, target)
+        return Matmul(node, target) if node.args[2] is None or node.args[2].layout.sizes == result.sizes[1:] else None
 
     @property
     def processor(self) -> Processor:
@@ -101,12 +98,11 @@ class Matmul:
 
     @property
     def bias(self) -> Matrix | None:
-        return Matrix.of(self.node.args[0]) if self.node.target == aten.addmm.default else None
+        return self.node.args[2] and Matrix.of(self.node.args[2])
 
     @property
     def factors(self) -> tuple[Matrix, Matrix]:
-        left, right = self.node.args[1:3] if self.node.target == aten.addmm.default else self.node.args
-        return Matrix.of(left), Matrix.of(right)
+        return Matrix.of(self.node.args[0]), Matrix.of(self.node.args[1])
 
     @property
     def shape(self) -> tuple[Size, Size, Size]:
@@ -114,14 +110,9 @@ class Matmul:
         left, right = self.factors
         return (*left.sizes, right.sizes[1])
 
-
-def matmul_seconds(like: Matmul, shape: Sequence[Size], slowdown: float = 1.0, accumulates: bool = False) -> float:
-    (rows, terms, columns), gpu, tuning = map(expr.example, shape), like.processor, like.target.tuning
-    tiles = -(-rows // tuning.matmul_tile) * -(-columns // tuning.matmul_tile)
-    slowdown *= 1 + tuning.matmul_split_slowdown * max(0.0, 1 - tiles / gpu.multiprocessors)
-    math = 2 * rows * terms * columns / gpu.matrix_rate * slowdown
-    traffic = 2 * (rows * terms + terms * columns + rows * columns * (1 + accumulates)) / gpu.bytes_per_second
-    return gpu.launch_seconds + tuning.matmul_ramp_seconds + max(math, traffic)
+    def seconds(self, **changes: Any) -> float:
+        """Its time, or that of one with these fields of `Work` changed."""
+        return replace(matmul.Work.of(self.node.result, self.node.args[0]), **changes).seconds(self.target)
 
 
 def copy_seconds(gpu: Processor, nbytes: int) -> float:
@@ -159,7 +150,7 @@ def _moved(value: Value, columns: Size, to: Matrix) -> Layout | None:
 
 def _accepts(reader: Node, value: Value, layout: Layout) -> bool:
     """Whether an op gives the same result, in the same layout, if this operand gets other strides."""
-    if reader.target in facts.MATMULS:
+    if reader.target == graph.MATMUL:
         return True
     if reader.target in (*facts.ATTENTIONS, *STEPS):
         steps = [layout.offset, *layout.strides[:-1]]
@@ -178,7 +169,7 @@ class MatrixBuilder(Builder):
         self.target = target
 
     def matmuls(self) -> list[Matmul]:
-        return [matmul for node in self.nodes if (matmul := Matmul.of(node, self.target))]
+        return [found for node in self.nodes if (found := Matmul.of(node, self.target))]
 
     def is_private(self, value: Value) -> bool:
         return len(self.users[value]) == 1 and value not in self.returned
@@ -193,10 +184,8 @@ class MatrixBuilder(Builder):
     def multiply(self, before: Node, left: Matrix, right: Matrix, bias: Matrix | None = None) -> Matrix:
         like = before.result.layout
         layout = Layout.contiguous((left.sizes[0], right.sizes[1]), like.dtype, like.device)
-        factors = [self.view(before, left), self.view(before, right)]
-        if bias is None:
-            return Matrix.of(self.add(before, aten.mm.default, factors, layout))
-        return Matrix.of(self.add(before, aten.addmm.default, [self.view(before, bias, True), *factors, 1, 1], layout))
+        args = [self.view(before, left), self.view(before, right), bias and self.view(before, bias, True)]
+        return Matrix.of(self.add(before, graph.MATMUL, args, layout))
 
     def _layouts(self, matrix: Matrix, to: Matrix) -> dict[tuple[Node | None, Value], Layout | None]:
         """For each read of a whole matrix, the layout by which it could read `to` instead."""

@@ -1,6 +1,6 @@
 """lower-matvecs: writes the matmul of one row as a sum of products, which fuses with the ops around it.
 
-    %y = torch.aten.mm %x, %w           ->      %p = torch.aten.mul (%x in float32), (view %w)
+    %y = fusecut.matmul %x, %w          ->      %p = torch.aten.mul (%x in float32), (view %w)
                                                 %y = torch.aten.sum %p, [1]
 
 Decoding one token reads each weight once, so tensor cores gain nothing, and launches take much of the time. The
@@ -36,7 +36,7 @@ def run(module: Module, options: Options) -> None:
 
 
 def _lower(builder: Builder, node: Node) -> None:
-    *bias, left, right = node.operands
+    left, right, *bias = node.operands
     result, (terms, columns) = node.result.layout, right.layout.sizes
 
     def wide(*sizes: Size) -> Layout:

@@ -1,6 +1,6 @@
 """mark-gradients: marks each matmul of backward whose result is nothing but gradients of inputs.
 
-    %w = torch.aten.mm (t %g), %x       ->      %w = torch.aten.mm (t %g), %x {fusecut.gradients = ...}
+    %w = fusecut.matmul (t %g), %x      ->      %w = fusecut.matmul (t %g), %x {fusecut.gradients = ...}
     return %w                                   return %w
 
 With gradient accumulation, such a matmul then adds to the `.grad` that is already there, and its result never exists.
@@ -11,15 +11,12 @@ from __future__ import annotations
 
 from itertools import accumulate
 
-import torch
-
+from fusecut.dialects import matmul
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.graph import Module, Node
 from fusecut.pipelines.options import Options
-
-aten = torch.ops.aten
 
 
 def run(module: Module, options: Options) -> None:
@@ -27,10 +24,7 @@ def run(module: Module, options: Options) -> None:
         return
     with Builder(function) as builder:
         for node in builder:
-            is_large = (
-                node.target in (aten.mm.default, aten.mm.dtype)
-                and node.result.nbytes >= module.tuning.min_added_gradient_bytes
-            )
+            is_large = matmul.is_plain(node) and node.result.nbytes >= module.tuning.min_added_gradient_bytes
             if is_large and (positions := _gradients(builder, node)):
                 node.attrs[attr.GRADIENTS] = (len(function.outputs), *positions)
 

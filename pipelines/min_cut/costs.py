@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 import torch
 
-from fusecut.codegen.backends.registry import backend_for
+from fusecut.codegen.backends import registry
 from fusecut.dialects import facts
 from fusecut.dialects.facts import Kind
 from fusecut.dialects.ir import aliasing, expr, graph, signature
@@ -182,7 +182,7 @@ class Costs:
         for node in self.joint.late:
             before = [value.node for value in self.joint.reads[node] if value.node in stage]
             # No kernel lies between a matmul and one that adds to its result.
-            summed = node.args[0].node if node.target == aten.addmm.default else None
+            summed = node.args[2].node if node.target == graph.MATMUL and node.args[2] else None
             stage[node] = max((stage[p] + (p in calls and p is not summed) for p in before if p), default=0)
         deferrable = calls - awaited
         return {node: number + (node in deferrable) for node, number in stage.items()}, deferrable
@@ -241,7 +241,7 @@ class Costs:
             return 0
         processor = self.target.processor(layouts[0].device)
         if node not in self.fusable or kind is Kind.SCATTER:
-            return backend_for(node).seconds(node, self.target) * processor.bytes_per_second + sum(
+            return registry.seconds(node, self.target) * processor.bytes_per_second + sum(
                 value.nbytes for value in node.results
             )
 
@@ -268,7 +268,7 @@ def seconds_to_run(function: Graph, target: Target) -> float:
     for node in function.nodes:
         if not node.is_view and (layout := next((value.layout for value in node.results if value.layout), None)):
             processor, fuses = target.processor(layout.device), facts.why_not_fusable(node) is None
-            total += layout.nbytes / processor.bytes_per_second if fuses else backend_for(node).seconds(node, target)
+            total += layout.nbytes / processor.bytes_per_second if fuses else registry.seconds(node, target)
     return total
 
 

@@ -1,7 +1,7 @@
 """chunk-activations: runs an MLP, or its recomputation and its gradients, on one chunk of rows after another.
 
-    %h = torch.aten.mm %x, %w : [65536, 8192]           %y0 = mm (gelu (mm %x[:8192], %w)), %v
-    %y = torch.aten.mm (gelu %h), %v            ->      ...
+    %h = fusecut.matmul %x, %w : [65536, 8192]          %y0 = mm (gelu (mm %x[:8192], %w)), %v
+    %y = fusecut.matmul (gelu %h), %v           ->      ...
                                                         %y = torch.aten.cat [%y0, ..., %y7]
 
 The cut asks for it, with `fusecut.row_chunks`, where a budget cannot be met otherwise. A sum over rows, such as a

@@ -1,7 +1,7 @@
 """drop-absent-tangents: specializes backward for the results that get no gradient.
 
     func.func @backward(%x, %g, %h {absent}) {          func.func @backward(%x, %g, %h: !torch.any) {
-      %a = torch.aten.mm %h, %x                 ->        return (torch.aten.clone %g), %none }
+      %a = fusecut.matmul %h, %x                ->        return (torch.aten.clone %g), %none }
       return (torch.aten.add %g, %a), %a }
 
 Autograd never runs an op that only absent tangents lead to, so no NaN comes out of one. Such an op goes here too, and

@@ -93,10 +93,10 @@ class _Former:
 
     def is_tiled(self, step: Node) -> bool:
         """Whether the attention of a step that reads scores runs on tensor cores."""
-        product, value = self.follows.get(step.arg("scores")), step.arg("value") or step.arg("grad")
-        if product is None or product.target != ops.SCORES:
+        matmul, value = self.follows.get(step.arg("scores")), step.arg("value") or step.arg("grad")
+        if matmul is None or matmul.target != ops.SCORES:
             return False
-        layout = product.arg("query").layout
+        layout = matmul.arg("query").layout
         key_size, value_size = layout.sizes[3], value.layout.sizes[3]
         if not isinstance(key_size, int) or not isinstance(value_size, int):
             return False
@@ -116,7 +116,7 @@ class _Former:
         elements = ScoreElements(scores, self.inlines)
         elements.element(scores)
         if SCORE not in elements.leaves:
-            raise Unfusable("something that needs other scores stands between its product and its softmax")
+            raise Unfusable("something that needs other scores stands between its matmul and its softmax")
         forward = self.ops_of(elements)
         stored = [value for step in steps if step.target == ops.QUERY_GRADIENT for value in self.for_biases(step)]
         for value in (*stored, *filter(None, (step.arg("gradient") for step in steps))):
@@ -196,14 +196,14 @@ class _Former:
     def marks_of(self, forward: list[Node], scores: Value, mask: Mask, before: Node) -> Value:
         layout = scores.layout
         body, operands = self.outline(forward, [scores])
-        product = next(node for node in body.nodes if node.target == ops.SCORES)
-        unknown = Node(ops.UNKNOWN_SCORES, [list(layout.sizes), torch.device(layout.device)], product.results)
+        matmul = next(node for node in body.nodes if node.target == ops.SCORES)
+        unknown = Node(ops.UNKNOWN_SCORES, [list(layout.sizes), torch.device(layout.device)], matmul.results)
         sizes = marks_sizes(mask, layout.sizes)
         types = (
             Layout.contiguous(each, dtype, layout.device) for each, dtype in zip(sizes, (torch.uint8, torch.float32))
         )
         tiles = Node(ops.TILES, [*body.outputs, *sizes], list(map(Value, types)))
-        nodes = [*(unknown if node is product else node for node in body.nodes), tiles]
+        nodes = [*(unknown if node is matmul else node for node in body.nodes), tiles]
         read = {operand for node in nodes for operand in node.operands}
         operands = [operand for operand, arg in zip(operands, body.args) if arg in read]
         body = Graph([arg for arg in body.args if arg in read], nodes, list(tiles.results))

@@ -1,8 +1,8 @@
 """order: schedules a function for a low peak of memory.
 
-    %big = fusecut.group(%saved)                  %a = torch.aten.mm %g, %w
-    %a = torch.aten.mm %g, %w             ->      %big = fusecut.group(%saved)
-    %b = torch.aten.mm %a, %big                   %b = torch.aten.mm %a, %big
+    %big = fusecut.group(%saved)                  %a = fusecut.matmul %g, %w
+    %a = fusecut.matmul %g, %w            ->      %big = fusecut.group(%saved)
+    %b = fusecut.matmul %a, %big                  %b = fusecut.matmul %a, %big
 
 Ops keep their order, with two exceptions. What only adds memory, such as recomputation, waits for its first user. What
 frees as much as it allocates runs as soon as it can. An update also waits for the other readers of the old value, so

@@ -1,8 +1,8 @@
 """overlap-collectives: starts each collective as early as it can, and waits for it as late.
 
-    %dx = torch.aten.mm %g, %w                    %dx = torch.aten.mm %g, %w
-    %dw = torch.aten.mm %x, %g            ->      %r = all_reduce(%dx)
-    %r = all_reduce(%dx)                          %dw = torch.aten.mm %x, %g
+    %dx = fusecut.matmul %g, %w                   %dx = fusecut.matmul %g, %w
+    %dw = fusecut.matmul %x, %g           ->      %r = all_reduce(%dx)
+    %r = all_reduce(%dx)                          %dw = fusecut.matmul %x, %g
     %s = wait_tensor(%r)                          %s = wait_tensor(%r)
 
 An op moves past one collective at most, which bounds the memory that this costs. Collectives keep their order, which

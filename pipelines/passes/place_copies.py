@@ -2,7 +2,7 @@
 
     @forward:   %h = fusecut.offload %x          @backward(%h):  %f = fusecut.fetch %h
                 ...                                              ...
-                return (fusecut.arrived %h, %x)                  torch.aten.mm %g, (fusecut.arrived %f, %h)
+                return (fusecut.arrived %h, %x)                  fusecut.matmul %g, (fusecut.arrived %f, %h)
 
 Forward starts a copy as soon as the value is made, and holds the value until the copy should have ended. Backward
 starts one just early enough. It runs after `order`, since it counts the time between ops.
@@ -14,7 +14,7 @@ from bisect import bisect_left, bisect_right
 from dataclasses import replace
 from itertools import accumulate
 
-from fusecut.codegen.backends.registry import backend_for
+from fusecut.codegen.backends import registry
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir import graph, signature
@@ -39,7 +39,7 @@ def _starts(nodes: list[Node], target: Target) -> list[float]:
 
     def seconds(node: Node) -> float:
         layout = next((value.layout for value in node.results if value.layout), None)
-        return backend_for(node).seconds(node, target) if layout and not node.is_view else 0
+        return registry.seconds(node, target) if layout and not node.is_view else 0
 
     return [0, *accumulate(map(seconds, nodes))]
 

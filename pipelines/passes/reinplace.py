@@ -10,7 +10,7 @@ Its proofs hold for one grouping and one order, so no later pass moves an op. Ea
 
 from __future__ import annotations
 
-from fusecut.dialects import facts
+from fusecut.dialects import matmul
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.ir import aliasing, graph
 from fusecut.dialects.ir import attributes as attr
@@ -29,7 +29,7 @@ def run(module: Module, options: Options) -> None:
             for node in builder if module.target.has_generator else ():
                 _accumulate_in_place(builder, node)
         if module.target.has_generator:
-            _overwrite_products(function, module.target)
+            _overwrite_matmuls(function, module.target)
 
 
 def _drop_needless_copies(builder: Builder, target: Target) -> None:
@@ -165,17 +165,16 @@ def _fold_copies(builder: Builder) -> None:
 
 
 def _accumulate_in_place(builder: Builder, node: Node) -> None:
-    """`addmm` first copies the matrix that it adds to, which is needless if a matmul has made that for it alone."""
-    if node.target not in (facts.aten.addmm.default, facts.aten.addmm.dtype):
+    """A matmul first copies the matrix that it adds to, which is needless if another has made that for it alone."""
+    if not matmul.is_of_matrices(node) or (summand := node.args[2]) is None:
         return
-    summand = node.args[0]
-    is_fresh = summand.node is not None and summand.node.target in facts.MATMULS
-    is_its_own = builder.reads(summand) == [(node, summand)] and summand not in node.args[1:]
+    is_fresh = summand.node is not None and summand.node.target == graph.MATMUL
+    is_its_own = builder.reads(summand) == [(node, summand)] and summand not in node.args[:2]
     if is_fresh and is_its_own and summand.layout.addresses_like(node.result.layout):
-        node.attrs[attr.WRITES] = (0,)
+        node.attrs[attr.WRITES] = (2,)
 
 
-def _overwrite_products(function: Graph, target: Target) -> None:
+def _overwrite_matmuls(function: Graph, target: Target) -> None:
     """Lets a kernel write a large result over the result of a matmul, if it is the last to read that."""
     kernels = [node for node in function.nodes if node.target == graph.GROUP and attr.WRITES not in node.attrs]
     large = [
@@ -186,7 +185,7 @@ def _overwrite_products(function: Graph, target: Target) -> None:
     analysis = _Analysis(function, target)
     for node, result in large:
         for operand in () if node.is_view or attr.WRITES in node.attrs else node.args:
-            is_like_it = operand.node and operand.node.target in facts.MATMULS and operand.layout == result.layout
+            is_like_it = operand.node and operand.node.target == graph.MATMUL and operand.layout == result.layout
             if not is_like_it or operand in analysis.returned or analysis.readers[operand][-1] is not node:
                 continue
             if analysis.conflict(node, node.results.index(result), operand) is None:

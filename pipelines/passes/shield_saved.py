@@ -2,7 +2,7 @@
 
     func.func @joint(%x, %bank {is_data}, %g) {                 func.func @joint(%x, %bank {may_change}, %g) {
       %c = torch.aten.clone %bank                       ->        %c = torch.aten.clone %bank {snapshot}
-      ... torch.aten.mm %g, %c {origin = "backward"}              ...
+      ... fusecut.matmul %g, %c {origin = "backward"}             ...
 
 The cut is free to save an input or a result and recompute from it. Between forward and backward, though, a loader
 refills its buffer, batch norm moves its statistics, and a queue that was cloned is overwritten. So data that eager's

@@ -37,7 +37,7 @@ def _name(problem: Problem) -> str:
 
 
 class AttentionBackend(Backend):
-    def claims(self, node: Node) -> bool:
+    def can_run(self, node: Node, target: Target) -> bool:
         return node.target == graph.ATTENTION
 
     def busy_seconds(self, node: Node, target: Target) -> float:

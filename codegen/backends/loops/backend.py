@@ -13,7 +13,7 @@ from fusecut.dialects.target import Target
 
 
 class LoopBackend(Backend):
-    def claims(self, node: Node) -> bool:
+    def can_run(self, node: Node, target: Target) -> bool:
         return node.target == graph.GROUP
 
     def generate(self, node: Node, target: Target, fallback: Callable[[], Callable[..., Any]]) -> Kernel:

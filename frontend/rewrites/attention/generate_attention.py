@@ -80,7 +80,7 @@ class _Rewriter:
                     self.from_library(node)
                 elif node.target is HOPS.flex_attention:
                     self.from_flex(node)
-                elif op_name(node) in written_out.PRODUCTS:
+                elif op_name(node) in written_out.MATMULS:
                     self.from_written_out(node)
             except Refused as reason:
                 if node.target is HOPS.flex_attention or self.might_gain(example(node)):
@@ -211,7 +211,7 @@ class _Rewriter:
             raise Refused(reason)
         self.check_dropout(found.dropout)
         if example(first.node).dtype != result.dtype:
-            raise Refused("its two products differ in dtype")
+            raise Refused("its two matmuls differ in dtype")
         heads = int(found.heads)
 
         def matrix(at: fx.Node, operand: fx.Node, order: Sequence[int]) -> fx.Node:

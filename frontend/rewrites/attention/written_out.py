@@ -1,4 +1,4 @@
-"""Finds attention that is written out, with any elementwise ops between its first product and its softmax."""
+"""Finds attention that is written out, with any elementwise ops between its first matmul and its softmax."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from fusecut.frontend.errors import Refused
 from fusecut.frontend.rewrites.dynamo_graph import ELEMENTWISE, argument, called, example, hint, is_plain, op_name, same
 from fusecut.frontend.rewrites.effects import Effects
 
-PRODUCTS = ("matmul", "bmm", "baddbmm", "einsum")
+MATMULS = ("matmul", "bmm", "baddbmm", "einsum")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")
 _RESHAPES = ("view", "reshape", "flatten", "unflatten")
 _ON_SCORES = ELEMENTWISE - {"detach"} | {
@@ -26,7 +26,7 @@ _ON_SCORES = ELEMENTWISE - {"detach"} | {
 }
 
 
-class Product(NamedTuple):
+class Matmul(NamedTuple):
     """`(left.permute(left_order) @ right.permute(right_order)).permute(order)`."""
 
     node: fx.Node
@@ -41,19 +41,19 @@ class Product(NamedTuple):
 
 
 class WrittenOut(NamedTuple):
-    first: Product
-    # The softmax's input, and the ops from the softmax to the second product.
+    first: Matmul
+    # The softmax's input, and the ops from the softmax to the second matmul.
     scores: fx.Node
     steps: list[fx.Node]
-    second: Product
+    second: Matmul
     heads: Any
     dropout: Any
 
 
-def _product(node: fx.Node) -> Product | None:
+def _matmul(node: fx.Node) -> Matmul | None:
     name = op_name(node)
     operands = node.args[name in ("baddbmm", "einsum") :]
-    if name not in PRODUCTS or len(operands) != 2 or node.kwargs.keys() - {"alpha", "beta"}:
+    if name not in MATMULS or len(operands) != 2 or node.kwargs.keys() - {"alpha", "beta"}:
         return None
     if not all(is_plain(example(each)) and example(each).dim() == example(node).dim() for each in (node, *operands)):
         return None
@@ -61,9 +61,9 @@ def _product(node: fx.Node) -> Product | None:
     orders = _orders(node.args[0], rank) if name == "einsum" else [list(range(rank))] * 3
     if rank not in (3, 4) or orders is None:
         return None
-    product = Product(node, *operands, *orders)
-    left, right = product.shape(product.left, orders[0]), product.shape(product.right, orders[1])
-    return product if same([*left[:-2], left[-1]], right[:-1]) else None
+    matmul = Matmul(node, *operands, *orders)
+    left, right = matmul.shape(matmul.left, orders[0]), matmul.shape(matmul.right, orders[1])
+    return matmul if same([*left[:-2], left[-1]], right[:-1]) else None
 
 
 def _orders(equation: str, rank: int) -> list[list[int]] | None:
@@ -106,8 +106,8 @@ def _dropout(steps: Sequence[fx.Node]) -> Any:
 
 
 def find(result: fx.Node, effects: Effects) -> WrittenOut | None:
-    """The attention whose second product is `result`, if any. Raises Refused for a near match."""
-    if op_name(result) == "baddbmm" or (second := _product(result)) is None:
+    """The attention whose second matmul is `result`, if any. Raises Refused for a near match."""
+    if op_name(result) == "baddbmm" or (second := _matmul(result)) is None:
         return None
     steps = [second.left]
     while _keeps_rows(steps[-1]) or (op_name(steps[-1]) == "dropout" and steps[-1].args):
@@ -126,7 +126,7 @@ def find(result: fx.Node, effects: Effects) -> WrittenOut | None:
         raise Refused("its scores or weights may be written")
     if example(softmax).dtype.itemsize < example(scores).dtype.itemsize or example(scores).dtype.itemsize > 4:
         raise Refused("its scores are rounded by the softmax, or are in float64")
-    first, chain = _first_product(scores)
+    first, chain = _first_matmul(scores)
     if any(_readers(step) - {*chain, *steps, result} for step in (*chain, *steps)) or second.right in (*chain, *steps):
         raise Refused("something else reads or returns the scores or probabilities")
     if any(map(effects.is_written, chain)):
@@ -142,9 +142,9 @@ def _readers(node: fx.Node) -> set[fx.Node]:
     return {user for user in node.users if op_name(user) != "size"}
 
 
-def _first_product(scores: fx.Node) -> tuple[Product, list[fx.Node]]:
-    """The one product that the scores follow from, and the ops from it to them."""
-    shape, found = example(scores).shape, list[Product]()
+def _first_matmul(scores: fx.Node) -> tuple[Matmul, list[fx.Node]]:
+    """The one matmul that the scores follow from, and the ops from it to them."""
+    shape, found = example(scores).shape, list[Matmul]()
     follows: dict[fx.Node, bool] = {}
 
     def visit(node: fx.Node) -> bool:
@@ -152,8 +152,8 @@ def _first_product(scores: fx.Node) -> tuple[Product, list[fx.Node]]:
             value = example(node)
             follows[node] = False
             if is_plain(value) and same(value.shape[-2:], shape[-2:]) and hint(value.numel()) == hint(shape.numel()):
-                if (product := _product(node)) and _is_in_order(product.order):
-                    found.append(product)
+                if (matmul := _matmul(node)) and _is_in_order(matmul.order):
+                    found.append(matmul)
                     follows[node] = True
                 elif op_name(node) in _ON_SCORES:
                     follows[node] = any([visit(operand) for operand in node.all_input_nodes])  # noqa: C419
@@ -161,5 +161,5 @@ def _first_product(scores: fx.Node) -> tuple[Product, list[fx.Node]]:
 
     visit(scores)
     if len(found) != 1:
-        raise Refused(f"the scores come from `{called(scores) or scores.op}`, and not elementwise from one product")
+        raise Refused(f"the scores come from `{called(scores) or scores.op}`, and not elementwise from one matmul")
     return found[0], [node for node, does in follows.items() if does]

@@ -1,10 +1,10 @@
-// RUN: %opt --widen-products %s | %filecheck %s
+// RUN: %opt --form-matmuls --widen-matmuls %s | %filecheck %s
 
 !h = !torch.vtensor<[64,64],bf16>
 !f = !torch.vtensor<[64,64],f32>
 
 // CHECK-LABEL: @a_gradient
-// CHECK: %[[W:.*]] = {{.*}}torch.aten.mm.dtype
+// CHECK: %[[W:.*]] = "fusecut.matmul"{{.*}} -> {{.*}}f32>
 // CHECK-NEXT: return %[[W]]
 func.func @a_gradient(%g: !h {fusecut.layout = "device=cuda:0"}, %x: !h {fusecut.layout = "device=cuda:0"}) -> !f {
   %f32 = torch.constant.int 6
@@ -16,7 +16,7 @@ func.func @a_gradient(%g: !h {fusecut.layout = "device=cuda:0"}, %x: !h {fusecut
 }
 
 // CHECK-LABEL: @not_in_forward
-// CHECK: %[[H:.*]] = torch.aten.mm %
+// CHECK: %[[H:.*]] = "fusecut.matmul"(%
 // CHECK: torch.aten._to_copy %[[H]]
 func.func @not_in_forward(%g: !h {fusecut.layout = "device=cuda:0"}, %x: !h {fusecut.layout = "device=cuda:0"}) -> !f {
   %f32 = torch.constant.int 6
@@ -30,7 +30,7 @@ func.func @not_in_forward(%g: !h {fusecut.layout = "device=cuda:0"}, %x: !h {fus
 !half = !torch.vtensor<[64,64],f16>
 
 // CHECK-LABEL: @not_in_float16
-// CHECK-NOT: mm.dtype
+// CHECK-NOT: "fusecut.matmul"{{.*}} -> {{.*}}f32>
 // CHECK: return
 func.func @not_in_float16(%g: !half {fusecut.layout = "device=cuda:0"}, %x: !half {fusecut.layout = "device=cuda:0"}) -> !f {
   %h = torch.aten.mm %g, %x {fusecut.layout = ["device=cuda:0"], fusecut.origin = "backward"} : !half, !half -> !half
@@ -42,7 +42,7 @@ func.func @not_in_float16(%g: !half {fusecut.layout = "device=cuda:0"}, %x: !hal
 }
 
 // CHECK-LABEL: @not_a_cast_that_a_kernel_reads
-// CHECK-NOT: mm.dtype
+// CHECK-NOT: "fusecut.matmul"{{.*}} -> {{.*}}f32>
 // CHECK: return
 func.func @not_a_cast_that_a_kernel_reads(%g: !h {fusecut.layout = "device=cuda:0"}, %x: !h {fusecut.layout = "device=cuda:0"}) -> !f {
   %h = torch.aten.mm %g, %x {fusecut.layout = ["device=cuda:0"], fusecut.origin = "backward"} : !h, !h -> !h

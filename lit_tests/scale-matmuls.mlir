@@ -1,4 +1,4 @@
-// RUN: %opt --scale-products %s | %filecheck %s
+// RUN: %opt --form-matmuls --scale-matmuls %s | %filecheck %s
 
 !big = !torch.vtensor<[4096,2048],bf16>
 !tall = !torch.vtensor<[2048,16],bf16>
@@ -7,7 +7,7 @@
 
 // CHECK-LABEL: @from_a_result
 // CHECK: %[[C:.*]] = {{.*}}torch.aten.mul.Tensor{{.*}}%arg1
-// CHECK: %[[Y:.*]] = torch.aten.mm %arg0, %[[C]]
+// CHECK: %[[Y:.*]] = "fusecut.matmul"(%arg0, %[[C]]
 // CHECK: torch.aten.sin %[[Y]]
 func.func @from_a_result(%t: !thin {fusecut.layout = "device=cuda:0"}, %b: !flat {fusecut.layout = "device=cuda:0"}) -> !big {
   %two = torch.constant.float 2.0
@@ -18,7 +18,7 @@ func.func @from_a_result(%t: !thin {fusecut.layout = "device=cuda:0"}, %b: !flat
 }
 
 // CHECK-LABEL: @not_if_the_result_has_another_reader
-// CHECK: %[[Z:.*]] = torch.aten.mm %arg0, %arg1
+// CHECK: %[[Z:.*]] = "fusecut.matmul"(%arg0, %arg1
 // CHECK: torch.aten.mul.Scalar %[[Z]]
 func.func @not_if_the_result_has_another_reader(%t: !thin {fusecut.layout = "device=cuda:0"}, %b: !flat {fusecut.layout = "device=cuda:0"}) -> (!big, !big) {
   %two = torch.constant.float 2.0
@@ -30,7 +30,7 @@ func.func @not_if_the_result_has_another_reader(%t: !thin {fusecut.layout = "dev
 
 // CHECK-LABEL: @from_an_operand
 // CHECK: %[[C:.*]] = {{.*}}torch.aten.mul.Tensor{{.*}}%arg1
-// CHECK: torch.aten.mm %arg0, %[[C]]
+// CHECK: "fusecut.matmul"(%arg0, %[[C]]
 func.func @from_an_operand(%g: !big {fusecut.layout = "device=cuda:0"}, %a: !tall {fusecut.layout = "device=cuda:0"}) -> !thin {
   %two = torch.constant.float 2.0
   %h = torch.aten.mul.Scalar %g, %two {fusecut.layout = ["device=cuda:0"], fusecut.origin = "backward"} : !big, !torch.float -> !big
@@ -40,7 +40,7 @@ func.func @from_an_operand(%g: !big {fusecut.layout = "device=cuda:0"}, %a: !tal
 
 // CHECK-LABEL: @not_if_the_scaled_operand_is_needed
 // CHECK: %[[H:.*]] = torch.aten.mul.Scalar %arg0
-// CHECK: torch.aten.mm %[[H]], %arg1
+// CHECK: "fusecut.matmul"(%[[H]], %arg1
 func.func @not_if_the_scaled_operand_is_needed(%g: !big {fusecut.layout = "device=cuda:0"}, %a: !tall {fusecut.layout = "device=cuda:0"}) -> (!thin, !big) {
   %two = torch.constant.float 2.0
   %h = torch.aten.mul.Scalar %g, %two {fusecut.layout = ["device=cuda:0"], fusecut.origin = "backward"} : !big, !torch.float -> !big

@@ -1,10 +1,10 @@
-"""accumulate-products: lets a matmul add to the result of another, where only their sum is used.
+"""accumulate-matmuls: lets a matmul add to the result of another, where only their sum is used.
 
-    %y = torch.aten.mm %x, %w                   %z = torch.aten.mm %t, %b
-    %z = torch.aten.mm %t, %b           ->      %s = torch.aten.addmm %z, %x, %w
+    %y = fusecut.matmul %x, %w                  %z = fusecut.matmul %t, %b
+    %z = fusecut.matmul %t, %b          ->      %s = fusecut.matmul %x, %w, %z
     %s = torch.aten.add %y, %z
 
-It takes the sums that `merge-products` leaves, such as a frozen layer and its adapter. The matmul with the fewest
+It takes the sums that `merge-matmuls` leaves, such as a frozen layer and its adapter. The matmul with the fewest
 terms goes first, since the others are bound by arithmetic and read its result at no cost. `reinplace` then lets each
 write where it reads.
 """
@@ -13,16 +13,12 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
-
-from fusecut.dialects.ir import expr
+from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Module, Node, Value
 from fusecut.pipelines.analysis import tangents
 from fusecut.pipelines.matmul import sums
-from fusecut.pipelines.matmul.common import Matmul, MatrixBuilder, matmul_seconds
+from fusecut.pipelines.matmul.common import Matmul, MatrixBuilder
 from fusecut.pipelines.options import Options
-
-aten = torch.ops.aten
 
 
 def run(module: Module, options: Options) -> None:
@@ -50,15 +46,14 @@ def _chain(builder: MatrixBuilder, total: Node, depends: dict[Value, int]) -> di
 
 
 def _adds_for_free(matmul: Matmul) -> bool:
-    shape = matmul.shape
-    return matmul.bias is None and matmul_seconds(matmul, shape, accumulates=True) <= matmul_seconds(matmul, shape)
+    return matmul.bias is None and matmul.seconds(accumulates=True) <= matmul.seconds()
 
 
 def _accumulate(builder: MatrixBuilder, total: Node, chain: dict[Value, Matmul]) -> None:
     first, *rest = (matmul.node for matmul in chain.values())
     last, result = builder.span([first, *rest])[-1], first.result
     for node in rest:
-        result = builder.add(last, aten.addmm.default, [result, *node.args, 1, 1], node.result.layout)
+        result = builder.add(last, graph.MATMUL, [*node.args[:2], result], node.result.layout)
     builder.substitute(rest[-1].result, result)
     sums.drop(builder, total, list(chain)[:-1])
     builder.restore_order()

@@ -1,7 +1,7 @@
-"""scale-products: moves a constant factor from a matmul's large operand or result to a small one.
+"""scale-matmuls: moves a constant factor from a matmul's large operand or result to a small one.
 
-    %z = torch.aten.mm %t, %b : [4096, 8192]        %c = torch.aten.mul %b, 2.0 : [16, 8192]
-    %y = torch.aten.mul %z, 2.0             ->      %y = torch.aten.mm %t, %c
+    %z = fusecut.matmul %t, %b : [4096, 8192]       %c = torch.aten.mul %b, 2.0 : [16, 8192]
+    %y = torch.aten.mul %z, 2.0             ->      %y = fusecut.matmul %t, %c
 
 An adapter's scale would otherwise cost a copy of its gradient, and keep its matmul from being added to another. The
 rounding moves with the factor, and a power of two changes nothing. In float16 an overflow would move too, so only
@@ -15,7 +15,7 @@ from collections.abc import Sequence
 import torch
 
 from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr
+from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Module, Node, Value
 from fusecut.dialects.ir.layout import Layout
 from fusecut.pipelines.matmul import sums
@@ -68,13 +68,13 @@ def _scale_operand(builder: MatrixBuilder, matmul: Node, position: int, factor: 
 def _move_before_matmul(builder: MatrixBuilder, scaling: Node) -> bool:
     source, factor = scaling.args
     found = sums.matmul_behind(builder, source)
-    if not found or (node := found[0].node).target != aten.mm.default or not _is_alike(node, scaling):
+    if not found or found[0].bias or not _is_alike(node := found[0].node, scaling):
         return False
     if source.root is not node.result or source.layout.numel != node.result.layout.numel:
         return False
     if any(reader is None for reader, _ in builder.reads(scaling.result)):
         return False
-    if (operand := _taker(builder, node.args, scaling)) is None:
+    if (operand := _taker(builder, node.operands, scaling)) is None:
         return False
     _scale_operand(builder, node, node.args.index(operand), factor)
     builder.substitute(scaling.result, source)
@@ -87,9 +87,9 @@ def _move_past_matmuls(builder: MatrixBuilder, scaling: Node) -> None:
     if not scaling.is_backward and source.root.node is None:  # the copy may be what keeps an input's old values
         return
     for reader, _ in builder.reads(scaling.result):
-        if reader is None or reader.target != aten.mm.default or not Matmul.of(reader, builder.target):
+        if reader is None or not (matmul := Matmul.of(reader, builder.target)) or matmul.bias:
             return
-        others = [operand for operand in reader.args if operand.root is not scaling.result]
+        others = [operand for operand in reader.operands if operand.root is not scaling.result]
         if (
             not others
             or not _is_alike(reader, scaling)
@@ -99,7 +99,7 @@ def _move_past_matmuls(builder: MatrixBuilder, scaling: Node) -> None:
         moves.append((reader, to))
     for reader, to in moves:
         if to is reader.result:
-            plain = builder.add(reader, aten.mm.default, reader.args, to.layout)
+            plain = builder.add(reader, graph.MATMUL, reader.args, to.layout)
             builder.substitute(to, builder.add(reader, aten.mul.Tensor, [plain, factor], to.layout))
         else:
             _scale_operand(builder, reader, reader.args.index(to), factor)

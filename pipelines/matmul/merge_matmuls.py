@@ -1,10 +1,10 @@
-"""merge-products: makes one matmul of several that share a factor, or whose results are only summed.
+"""merge-matmuls: makes one matmul of several that share a factor, or whose results are only summed.
 
-    %q = torch.aten.mm %x, %a                   %y = torch.aten.mm %x, (torch.aten.cat [%a, %b], 1)
-    %k = torch.aten.mm %x, %b           ->      %q = fusecut.view %y
+    %q = fusecut.matmul %x, %a                  %y = fusecut.matmul %x, (torch.aten.cat [%a, %b], 1)
+    %k = fusecut.matmul %x, %b          ->      %q = fusecut.view %y
                                                 %k = fusecut.view %y
 
-    (torch.aten.mm %g, %a) + (torch.aten.mm %h, %b)   ->   torch.aten.mm (cat [%g, %h], 1), (cat [%a, %b], 0)
+    (fusecut.matmul %g, %a) + (fusecut.matmul %h, %b)  ->   fusecut.matmul (cat [%g, %h], 1), (cat [%a, %b], 0)
 
 The first form covers projections of one input and their weight gradients. The second covers their input gradient, and
 the gradient of a weight that many steps use. A `cat` is free where it fuses with the kernels that make its pieces.
@@ -34,7 +34,6 @@ from fusecut.pipelines.matmul.common import (
     MatrixBuilder,
     comes_from_a_kernel,
     copy_seconds,
-    matmul_seconds,
 )
 from fusecut.pipelines.options import Options
 
@@ -152,7 +151,7 @@ class _Merger:
     def _kind(self, matmul: Matmul) -> tuple[Any, ...]:
         """Equal for matmuls that one op can stand for."""
         node, orders = matmul.node, (factor.inner for factor in matmul.factors)
-        return node.target, node.result.layout.dtype, sums.standing(matmul, self.depends), *orders
+        return matmul.bias is None, node.result.layout.dtype, sums.standing(matmul, self.depends), *orders
 
     def _merge_column_sums(self, join: _Join, whole: Matrix) -> None:
         """Makes one sum of the biases' gradients, which the kernel that joins their summands can compute as well."""
@@ -245,8 +244,8 @@ class _Merger:
 
     def _pays(self, merge: _Merge) -> bool:
         gpu = merge.members[0].processor
-        before = sum(matmul_seconds(member, member.shape) for member in merge.members)
-        after = matmul_seconds(merge.members[0], merge.shape)
+        before = sum(member.seconds() for member in merge.members)
+        after = merge.members[0].seconds(shape=tuple(merge.shape))
         results = [Matrix.of(member.node.result) for member in merge.members]
         if merge.axis == _TERMS:
             # The kernel that adds reads each partial result.

@@ -1,4 +1,4 @@
-"""The passes over matrix products: what they leave of a joint function, and that it computes what eager does."""
+"""The passes over matmuls: what they leave of a joint function, and that it computes what eager does."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -10,14 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusecut.dialects.ir.graph import Graph, Node
+from fusecut.dialects.matmul import is_of_matrices
 from fusecut.dialects.target import H100, Target, assuming, for_gpu
-from fusecut.pipelines.matmul import align_products, merge_products, widen_products
+from fusecut.pipelines.matmul import align_matmuls, form_matmuls, merge_matmuls, widen_matmuls
 from fusecut.pipelines.options import Options
-from tests.product_graphs import DEVICE, evaluate, joint, with_gradients
+from tests.matmul_graphs import DEVICE, evaluate, joint, with_gradients
 
 aten = torch.ops.aten
-PRODUCTS = (aten.mm.default, aten.mm.dtype, aten.addmm.default)
-ALL = (merge_products, align_products, widen_products)
+ALL = (merge_matmuls, align_matmuls, widen_matmuls)
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def tensors(*shapes: Sequence[int], dtype: torch.dtype = torch.float32) -> list[
 def rewritten(function: Callable[..., Any], args: Sequence[Tensor], *passes: Any, device: str = "cuda:0") -> Graph:
     module = joint(function, *args, device=device)
     module.target = for_gpu(None)
-    for rewrite in passes:
+    for rewrite in (form_matmuls, *passes):
         rewrite.run(module, Options())
     return module.functions["joint"]
 
@@ -51,11 +51,15 @@ def checked(function: Callable[..., Any], args: Sequence[Tensor], *passes: Any) 
 
 
 def ops(graph: Graph, *targets: Any) -> list[Node]:
-    return [node for node in graph.nodes if node.target in targets]
+    return [node for node in graph.nodes if node.name in map(str, targets)]
+
+
+def matmuls(graph: Graph) -> list[Node]:
+    return list(filter(is_of_matrices, graph.nodes))
 
 
 def shapes(graph: Graph) -> list[tuple[Any, ...]]:
-    return sorted((*node.operands[-2].layout.sizes, node.result.layout.sizes[1]) for node in ops(graph, *PRODUCTS))
+    return sorted((*node.args[0].layout.sizes, node.result.layout.sizes[1]) for node in matmuls(graph))
 
 
 def head(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
@@ -67,8 +71,8 @@ HEAD = (2, 12, 16), (37, 16), (37,)
 
 @pytest.mark.usefixtures("slow_math")
 class TestAlign:
-    def test_all_three_products_share_the_padding(self) -> None:
-        graph = checked(head, tensors(*HEAD), align_products)
+    def test_all_three_matmuls_share_the_padding(self) -> None:
+        graph = checked(head, tensors(*HEAD), align_matmuls)
         assert shapes(graph) == [(24, 16, 40), (24, 40, 16), (40, 24, 16)]
         pads = ops(graph, aten.constant_pad_nd.default)
         assert len(pads) == 3  # weight, bias, gradient
@@ -80,12 +84,12 @@ class TestAlign:
 
     @pytest.mark.parametrize("use", [lambda y: y, lambda y: y.flatten().sin(), lambda y: y.cumsum(-1)])
     def test_a_result_that_needs_its_layout_is_copied(self, use: Callable[[Tensor], Tensor]) -> None:
-        graph = checked(lambda x, w, b: use(F.linear(x, w, b)), tensors(*HEAD), align_products)
+        graph = checked(lambda x, w, b: use(F.linear(x, w, b)), tensors(*HEAD), align_matmuls)
         assert (24, 16, 40) in shapes(graph)
         assert any(not node.is_backward for node in ops(graph, aten.clone.default))
 
     def test_the_row_sum_of_a_softmax_gradient_is_as_wide_as_its_result(self) -> None:
-        graph = checked(lambda x, w, b: F.linear(x, w, b).float().softmax(-1).square(), tensors(*HEAD), align_products)
+        graph = checked(lambda x, w, b: F.linear(x, w, b).float().softmax(-1).square(), tensors(*HEAD), align_matmuls)
         assert {node.args[0].layout.sizes[-1] for node in ops(graph, aten.sum.dim_IntList) if node.args[1] != [0]} == {
             40
         }
@@ -93,22 +97,20 @@ class TestAlign:
     def test_odd_sizes_everywhere(self) -> None:
         args = tensors((13, 19), (19, 27), (11, 27))
         graph = checked(lambda x, a, b: F.linear((x @ a).tanh(), b)[2:, 1:].sin(), args, *ALL)
-        for node in ops(graph, *PRODUCTS):
+        for node in matmuls(graph):
             assert all(max(value.layout.strides) % 8 == 0 for value in (*node.operands, node.result))
 
     def test_an_odd_number_of_rows_needs_nothing(self) -> None:
-        assert not ops(
-            rewritten(head, tensors((13, 16), (40, 16), (40,)), align_products), aten.constant_pad_nd.default
-        )
+        assert not ops(rewritten(head, tensors((13, 16), (40, 16), (40,)), align_matmuls), aten.constant_pad_nd.default)
 
     def test_not_on_a_cpu(self) -> None:
-        assert (24, 16, 37) in shapes(rewritten(head, tensors(*HEAD), align_products, device="cpu"))
+        assert (24, 16, 37) in shapes(rewritten(head, tensors(*HEAD), align_matmuls, device="cpu"))
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(8, 50257), (8192, 50304)])
 def test_a_stored_weight_is_padded_only_for_many_rows(rows: int, columns: int) -> None:
     args = [torch.empty(size, 768, dtype=torch.bfloat16, device="meta") for size in (rows, 50257)]
-    assert shapes(rewritten(lambda x, w: F.linear(x, w).sin(), args, align_products)) == [(rows, 768, columns)]
+    assert shapes(rewritten(lambda x, w: F.linear(x, w).sin(), args, align_matmuls)) == [(rows, 768, columns)]
 
 
 def gated(x: Tensor, gate: Tensor, up: Tensor) -> Tensor:
@@ -129,7 +131,7 @@ def recurrent(x: Tensor, weight: Tensor) -> Tensor:
 
 class TestMerge:
     def test_two_projections_and_their_gradients(self) -> None:
-        graph = checked(gated, tensors((2, 12, 16), (32, 16), (32, 16)), merge_products)
+        graph = checked(gated, tensors((2, 12, 16), (32, 16), (32, 16)), merge_matmuls)
         assert shapes(graph) == [(24, 16, 64), (24, 64, 16), (64, 24, 16)]
         assert len(ops(graph, aten.cat.default)) == 2  # weights, gradients
 
@@ -150,26 +152,26 @@ class TestMerge:
         assert [shape for shape in shapes(graph) if shape[0] == 16] == [(16, 40, 16)]
 
     def test_not_if_one_needs_the_other(self) -> None:
-        graph = checked(lambda x, a: (x @ (x @ a).sin()).sin(), tensors((16, 16), (16, 16)), merge_products)
-        assert sum(not node.is_backward for node in ops(graph, *PRODUCTS)) == 2
+        graph = checked(lambda x, a: (x @ (x @ a).sin()).sin(), tensors((16, 16), (16, 16)), merge_matmuls)
+        assert sum(not node.is_backward for node in matmuls(graph)) == 2
 
     def test_not_if_a_part_would_be_misaligned(self) -> None:
-        assert len(shapes(rewritten(gated, tensors((24, 16), (20, 16), (20, 16)), merge_products))) == 6
+        assert len(shapes(rewritten(gated, tensors((24, 16), (20, 16), (20, 16)), merge_matmuls))) == 6
 
     def test_results_of_the_caller_stay_apart(self) -> None:
-        graph = checked(lambda x, y, w: (x @ w, y @ w), [t.detach() for t in tensors(*[(16, 16)] * 3)], merge_products)
+        graph = checked(lambda x, y, w: (x @ w, y @ w), [t.detach() for t in tensors(*[(16, 16)] * 3)], merge_matmuls)
         assert graph.outputs[0].root is not graph.outputs[1].root
 
     def test_not_if_joining_stored_weights_costs_more(self) -> None:
         args = [torch.empty(size, 4096, dtype=torch.bfloat16, device="meta") for size in (8, 8192, 8192)]
-        assert len(shapes(rewritten(gated, args, merge_products))) == 2
+        assert len(shapes(rewritten(gated, args, merge_matmuls))) == 2
 
 
 class TestWiden:
     def test_only_a_gradient_that_no_kernel_reads(self) -> None:
-        graph = checked(lambda x, w: F.linear(x.sin(), w).sin(), tensors((24, 16), (32, 16)), widen_products)
+        graph = checked(lambda x, w: F.linear(x.sin(), w).sin(), tensors((24, 16), (32, 16)), widen_matmuls)
         assert [node.result.layout.sizes for node in ops(graph, aten.mm.dtype)] == [(32, 16)]
 
-    def test_a_cast_in_forward_is_of_the_rounded_product(self) -> None:
+    def test_a_cast_in_forward_is_of_the_rounded_matmul(self) -> None:
         args = [tensor.detach() for tensor in tensors((24, 16), (32, 16))]
-        assert not ops(checked(lambda x, w: F.linear(x, w).float(), args, widen_products), aten.mm.dtype)
+        assert not ops(checked(lambda x, w: F.linear(x, w).float(), args, widen_matmuls), aten.mm.dtype)

@@ -6,7 +6,7 @@ from sweeps.forcing import every_rewrite
 from tests.support import check, noise
 
 
-def test_a_padded_product_that_is_only_returned_never_exists_twice(tune):
+def test_a_padded_matmul_that_is_only_returned_never_exists_twice(tune):
     tune(padded_block_bytes=1 << 20)
     args = noise("cpu", 1100, 64, dtype=torch.bfloat16) / 8, noise("cpu", 2051, 64, dtype=torch.bfloat16)
     with every_rewrite():

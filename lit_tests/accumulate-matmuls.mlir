@@ -1,4 +1,4 @@
-// RUN: %opt --accumulate-products %s | %filecheck %s
+// RUN: %opt --form-matmuls --accumulate-matmuls %s | %filecheck %s
 
 !big = !torch.vtensor<[4096,2048],bf16>
 !weight = !torch.vtensor<[2048,2048],bf16>
@@ -6,8 +6,8 @@
 !flat = !torch.vtensor<[16,2048],bf16>
 
 // CHECK-LABEL: @a_layer_and_its_adapter
-// CHECK: %[[Z:.*]] = torch.aten.mm %arg2, %arg3
-// CHECK: %[[S:.*]] = torch.aten.addmm %[[Z]], %arg0, %arg1
+// CHECK: %[[Z:.*]] = "fusecut.matmul"(%arg2, %arg3
+// CHECK: %[[S:.*]] = "fusecut.matmul"(%arg0, %arg1, %[[Z]])
 // CHECK-NEXT: return %[[S]]
 func.func @a_layer_and_its_adapter(%x: !big {fusecut.layout = "device=cuda:0"}, %w: !weight {fusecut.layout = "device=cuda:0"}, %t: !thin {fusecut.layout = "device=cuda:0"}, %b: !flat {fusecut.layout = "device=cuda:0"}) -> !big {
   %one = torch.constant.int 1
@@ -18,7 +18,7 @@ func.func @a_layer_and_its_adapter(%x: !big {fusecut.layout = "device=cuda:0"}, 
 }
 
 // CHECK-LABEL: @not_if_a_summand_is_returned
-// CHECK-NOT: addmm
+// CHECK-NOT: "fusecut.matmul"(%{{.*}}, %{{.*}}, %{{[0-9]+}})
 // CHECK: return
 func.func @not_if_a_summand_is_returned(%x: !big {fusecut.layout = "device=cuda:0"}, %w: !weight {fusecut.layout = "device=cuda:0"}, %t: !thin {fusecut.layout = "device=cuda:0"}, %b: !flat {fusecut.layout = "device=cuda:0"}) -> (!big, !big) {
   %one = torch.constant.int 1
@@ -29,7 +29,7 @@ func.func @not_if_a_summand_is_returned(%x: !big {fusecut.layout = "device=cuda:
 }
 
 // CHECK-LABEL: @not_if_both_are_bound_by_memory
-// CHECK-NOT: addmm
+// CHECK-NOT: "fusecut.matmul"(%{{.*}}, %{{.*}}, %{{[0-9]+}})
 // CHECK: return
 func.func @not_if_both_are_bound_by_memory(%x: !thin {fusecut.layout = "device=cuda:0"}, %w: !flat {fusecut.layout = "device=cuda:0"}, %t: !thin {fusecut.layout = "device=cuda:0"}, %b: !flat {fusecut.layout = "device=cuda:0"}) -> !big {
   %one = torch.constant.int 1

@@ -1,7 +1,7 @@
-"""align-products: pads a matmul with zeros until the tensor-core kernels can load its rows.
+"""align-matmuls: pads a matmul with zeros until the tensor-core kernels can load its rows.
 
                                                     %p = torch.aten.constant_pad_nd %w : [768, 50304]
-    %y = torch.aten.mm %x, %w : [8192, 50257]   ->  %z = torch.aten.mm %x, %p : [8192, 50304]
+    %y = fusecut.matmul %x, %w : [8192, 50257]  ->  %z = fusecut.matmul %x, %p : [8192, 50304]
                                                     %y = fusecut.view %z : [8192, 50257], strides [50304, 1]
 
 Padding fuses with the kernel that makes the operand, and matmuls that share an operand share its padded form. Kernels
@@ -30,7 +30,6 @@ from fusecut.pipelines.matmul.common import (
     MatrixBuilder,
     comes_from_a_kernel,
     copy_seconds,
-    matmul_seconds,
 )
 from fusecut.pipelines.options import Options
 
@@ -104,8 +103,8 @@ class _Aligner:
         is_resized = (shape[0], shape[2]) != result.sizes
         if is_resized and self.builder.needs_a_copy(result, replace(result, strides=(shape[2], 1))):
             copied.append(result.nbytes)
-        before = matmul_seconds(matmul, matmul.shape, self.tuning.misaligned_slowdown)
-        if matmul_seconds(matmul, shape) + sum(copy_seconds(gpu, size) for size in copied) >= before:
+        before = matmul.seconds(is_aligned=False)
+        if matmul.seconds(shape=shape) + sum(copy_seconds(gpu, size) for size in copied) >= before:
             return
         padded = [self._pad(node, matrix, sizes) for matrix, sizes in wanted]
         is_only_returned = all(reader is None for reader, _ in self.builder.reads(node.result))

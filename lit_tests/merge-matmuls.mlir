@@ -1,11 +1,11 @@
-// RUN: %opt --merge-products %s | %filecheck %s
+// RUN: %opt --form-matmuls --merge-matmuls %s | %filecheck %s
 
 !t = !torch.vtensor<[256,256],bf16>
 
 // CHECK-LABEL: @a_shared_input
 // CHECK: %[[W:.*]] = torch.aten.cat {{.*}}[256,768]
-// CHECK-NEXT: torch.aten.mm %{{.*}}, %[[W]]
-// CHECK-NOT: torch.aten.mm
+// CHECK-NEXT: "fusecut.matmul"(%{{.*}}, %[[W]]
+// CHECK-NOT: "fusecut.matmul"
 // CHECK: return
 func.func @a_shared_input(%x: !t {fusecut.layout = "device=cuda:0"}, %a: !t {fusecut.layout = "device=cuda:0"}, %b: !t {fusecut.layout = "device=cuda:0"}, %c: !t {fusecut.layout = "device=cuda:0"}) -> !t {
   %q = torch.aten.mm %x, %a {fusecut.layout = ["device=cuda:0"]} : !t, !t -> !t
@@ -34,8 +34,8 @@ func.func @not_if_each_needs_the_last(%x: !t {fusecut.layout = "device=cuda:0"},
 
 // CHECK-LABEL: @a_shared_right_factor
 // CHECK: %[[X:.*]] = torch.aten.cat {{.*}}[512,256]
-// CHECK-NEXT: torch.aten.mm %[[X]], %arg2
-// CHECK-NOT: torch.aten.mm
+// CHECK-NEXT: "fusecut.matmul"(%[[X]], %arg2
+// CHECK-NOT: "fusecut.matmul"
 // CHECK: return
 func.func @a_shared_right_factor(%x: !t {fusecut.layout = "device=cuda:0"}, %y: !t {fusecut.layout = "device=cuda:0"}, %w: !t {fusecut.layout = "device=cuda:0"}) -> !t {
   %a = torch.aten.sin %x {fusecut.layout = ["device=cuda:0"]} : !t -> !t
@@ -70,7 +70,7 @@ func.func @not_if_a_part_would_be_misaligned(%x: !t {fusecut.layout = "device=cu
 
 // CHECK-LABEL: @a_sum
 // CHECK-COUNT-2: torch.aten.cat
-// CHECK: %[[S:.*]] = torch.aten.mm {{.*}}[256,512]{{.*}}[512,256]
+// CHECK: %[[S:.*]] = "fusecut.matmul"{{.*}}[256,512]{{.*}}[512,256]
 // CHECK-NEXT: return %[[S]]
 func.func @a_sum(%x: !t {fusecut.layout = "device=cuda:0"}, %y: !t {fusecut.layout = "device=cuda:0"}) -> !t {
   %g = torch.aten.sin %x {fusecut.layout = ["device=cuda:0"]} : !t -> !t
@@ -115,8 +115,8 @@ func.func @not_a_sum_of_terms_of_different_tangents(%w: !t {fusecut.layout = "de
 }
 
 // CHECK-LABEL: @a_sum_of_widened_gradients
-// CHECK: torch.aten.mm {{.*}}[256,512]
-// CHECK-NOT: torch.aten.mm
+// CHECK: "fusecut.matmul"{{.*}}[256,512]
+// CHECK-NOT: "fusecut.matmul"
 // CHECK: return
 func.func @a_sum_of_widened_gradients(%x: !t {fusecut.layout = "device=cuda:0"}, %y: !t {fusecut.layout = "device=cuda:0"}) -> !wide {
   %g = torch.aten.sin %x {fusecut.layout = ["device=cuda:0"], fusecut.origin = "backward"} : !t -> !t

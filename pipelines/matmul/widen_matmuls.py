@@ -1,7 +1,7 @@
-"""widen-products: lets a matmul write a gradient in float32, in place of a cast that would be a kernel of its own.
+"""widen-matmuls: lets a matmul write a gradient in float32, in place of a cast that would be a kernel of its own.
 
-    %h = torch.aten.mm %g, %x : bf16
-    %w = torch.aten._to_copy %h : f32       ->      %w = torch.aten.mm.dtype %g, %x, f32
+    %h = fusecut.matmul %g, %x : bf16
+    %w = torch.aten._to_copy %h : f32       ->      %w = fusecut.matmul %g, %x : f32
     return %w                                       return %w
 
 The library sums in float32 either way, so this only skips a rounding. It leaves forward alone, where a cast is of the
@@ -36,7 +36,7 @@ def run(module: Module, options: Options) -> None:
 def _widen(builder: MatrixBuilder, node: Node, casts: list[tuple[Node, Value]]) -> None:
     if casts:
         layout = replace(node.result.layout, dtype=torch.float32)
-        wide = builder.add(node, aten.mm.dtype, [*node.args, torch.float32], layout)
+        wide = builder.add(node, graph.MATMUL, node.args, layout)
         for cast, read in casts:
             part = cast.result.layout.at(read.offset)
             builder.substitute(cast.result, wide if part == layout else builder.add(cast, graph.VIEW, [wide], part))

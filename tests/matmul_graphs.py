@@ -1,4 +1,4 @@
-"""Builds joint functions for the passes over matrix products, and runs them op by op in PyTorch."""
+"""Builds joint functions for the passes over matmuls, and runs them op by op in PyTorch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -11,6 +11,7 @@ from torch._decomp import core_aten_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from fusecut.dialects.ir import graph
+from fusecut.dialects.ir import graph as ir_ops
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value, remap
 from fusecut.dialects.ir.layout import Layout
 from fusecut.pipelines.options import Options
@@ -105,8 +106,9 @@ def _layout(tensor: Tensor, like: Layout) -> Layout:
 
 
 def _call(node: Node, args: Sequence[Any]) -> Any:
-    if node.target == aten.mm.dtype and not args[0].is_cuda:
-        return args[0].float() @ args[1].float()
+    if node.target == ir_ops.MATMUL:
+        left, right, summand = args
+        return (left.float() @ right.float() + (0 if summand is None else summand)).to(node.result.layout.dtype)
     named = list(zip(node.target._schema.arguments, args, strict=True))
     keywords = {a.name: DEVICE if a.name == "device" else value for a, value in named if a.kwarg_only}
     return node.target(*(value for a, value in named if not a.kwarg_only), **keywords)

@@ -1,4 +1,4 @@
-// RUN: %opt --align-products %s | %filecheck %s
+// RUN: %opt --form-matmuls --align-matmuls %s | %filecheck %s
 
 !x = !torch.vtensor<[8192,768],bf16>
 !w = !torch.vtensor<[768,50257],bf16>
@@ -6,7 +6,7 @@
 
 // CHECK-LABEL: @a_kernel_reads_the_padded_result
 // CHECK: %[[P:.*]] = torch.aten.constant_pad_nd {{.*}}[768,50304]
-// CHECK-NEXT: %[[Z:.*]] = torch.aten.mm %{{.*}}, %[[P]]
+// CHECK-NEXT: %[[Z:.*]] = "fusecut.matmul"(%{{.*}}, %[[P]]
 // CHECK-NEXT: %[[Y:.*]] = "fusecut.view"(%[[Z]]) {{.*}}strides=[50304, 1]
 // CHECK-NEXT: torch.aten.sin %[[Y]]
 func.func @a_kernel_reads_the_padded_result(%x: !x {fusecut.layout = "device=cuda:0"}, %w: !w {fusecut.layout = "device=cuda:0"}) -> !y {
@@ -27,7 +27,7 @@ func.func @the_caller_gets_a_copy(%x: !x {fusecut.layout = "device=cuda:0"}, %w:
 
 // CHECK-LABEL: @in_blocks_if_only_the_caller_reads_it
 // CHECK: torch.aten.empty_strided
-// CHECK-COUNT-16: torch.aten.mm {{.*}} -> !torch.vtensor<[512,50304],bf16>
+// CHECK-COUNT-16: "fusecut.matmul"{{.*}} -> !torch.vtensor<[512,50304],bf16>
 // CHECK: %[[LAST:.*]] = "fusecut.update"
 // CHECK-NEXT: return %[[LAST]]
 func.func @in_blocks_if_only_the_caller_reads_it(%x: !x {fusecut.layout = "device=cuda:0"}, %w: !w {fusecut.layout = "device=cuda:0"}) -> !y {
@@ -36,7 +36,8 @@ func.func @in_blocks_if_only_the_caller_reads_it(%x: !x {fusecut.layout = "devic
 }
 
 // CHECK-LABEL: @not_on_a_cpu
-// CHECK-NEXT: torch.aten.mm
+// CHECK-NEXT: torch.constant.none
+// CHECK-NEXT: "fusecut.matmul"
 // CHECK-NEXT: return
 func.func @not_on_a_cpu(%x: !x, %w: !w) -> !y {
   %y = torch.aten.mm %x, %w : !x, !w -> !y
