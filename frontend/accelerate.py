@@ -7,6 +7,7 @@ import importlib
 import torch
 
 from fusecut.frontend.backend import backend
+from fusecut.frontend.torch_api.dynamo import register_backend
 
 _NAME = "fusecut"
 
@@ -17,7 +18,7 @@ def register_with_accelerate() -> None:
     accelerate accepts only the backends of a fixed enum, and has no way to extend it.
     """
     if _NAME not in torch.compiler.list_backends():  # the entry point exists only once the package is installed
-        torch._dynamo.register_backend(backend, name=_NAME)
+        register_backend(backend, name=_NAME)
     backends, value = importlib.import_module("accelerate.utils").DynamoBackend, _NAME.upper()
     if value not in backends.__members__:
         member = str.__new__(backends, value)

@@ -8,11 +8,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dynamo.eval_frame import OptimizedModule
 
 from fusecut.frontend import loss_only
 from fusecut.frontend.backend import backend
 from fusecut.frontend.compiled_module import CompiledModule, LossOnlyModule
+from fusecut.frontend.torch_api.dynamo import OptimizedModule
 from fusecut.pipelines.options import Options, with_mode
 
 # Each release adds some, such as `recompile_limit`.

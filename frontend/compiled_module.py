@@ -15,7 +15,8 @@ from torch._dynamo import trace_rules
 from torch._dynamo.eval_frame import OptimizedModule
 from torch.nn.utils._named_member_accessor import swap_tensor
 
-from fusecut.frontend import loss_only, torch_compat
+from fusecut.frontend import loss_only
+from fusecut.frontend.torch_api import patches
 
 _WRAPPED = "_orig_mod."
 _codes: WeakKeyDictionary[type, CodeType] = WeakKeyDictionary()
@@ -64,7 +65,7 @@ class CompiledModule(OptimizedModule):
 
     def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
         """The wrapper has the name of what it wraps. The names of parameters and buffers follow from these."""
-        torch_compat.translate_checkpoint_names(_with_wrappers)
+        patches.translate_checkpoint_names(_with_wrappers)
         memo = set() if memo is None else memo
         if self not in memo:
             memo.update([self] * remove_duplicate)
@@ -100,7 +101,7 @@ class CompiledModule(OptimizedModule):
         self._orig_mod.generate = replacement
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        torch_compat.translate_checkpoint_names(_with_wrappers)
+        patches.translate_checkpoint_names(_with_wrappers)
         return self._orig_mod.state_dict(*args, **kwargs)
 
     def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:

@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._dynamo import config, utils
 
-from fusecut.frontend.torch_compat import allow_ignored_logging_functions, attribute_names, with_own_code
+from fusecut.frontend.torch_api.dynamo import config, utils
+from fusecut.frontend.torch_api.patches import allow_ignored_logging_functions, attribute_names, with_own_code
 
 
 def _fields(result: Any) -> Mapping[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import guards
 
+from fusecut.runtime import torch_api
 from fusecut.runtime.host_support import is_lazy
 
 
@@ -21,11 +21,11 @@ class Accumulation:
         self.following: dict[int, Any] = {}
         # The addresses of the `.grad`s that `takes` has promised.
         self.taken: set[int] = set()
-        node: Any = torch._C._current_autograd_node()
+        node: Any = torch_api.current_node()
         # The check fails if the caller names the inputs, as in `autograd.grad`. `create_graph` keeps the graph.
-        if not hasattr(node, "needs_input_grad") or not torch.autograd._is_checkpoint_valid():
+        if not hasattr(node, "needs_input_grad") or not torch_api.reaches_all_leaves():
             return
-        if torch.is_grad_enabled() or torch._C._autograd._get_current_graph_task_keep_graph():
+        if torch.is_grad_enabled() or torch_api.keeps_graph():
             return
         positions = [position for position, is_needed in enumerate(node.needs_input_grad) if is_needed]
         following = [each for each, _ in node.next_functions if each]
@@ -43,7 +43,7 @@ class Accumulation:
 
     def add_all(self, gradients: Mapping[int, Tensor]) -> None:
         if gradients:
-            torch._foreach_add_([self.following[at].variable.grad for at in gradients], list(gradients.values()))
+            torch_api.foreach_add_([self.following[at].variable.grad for at in gradients], list(gradients.values()))
 
     def add(self, positions: Sequence[int], left: Tensor, right: Tensor, dtype: torch.dtype | None = None) -> bool:
         """Adds the matmul to the gradients at `positions`, which are its rows. Returns False if it may not."""
@@ -54,7 +54,7 @@ class Accumulation:
         rows, columns = left.shape[0], right.shape[1]
         if found[0].device != left.device or sum(total.numel() for total in found) != rows * columns:
             return False
-        whole = guards._reinterpret_tensor(found[0], (rows, columns), (columns, 1), 0)
+        whole = torch_api.view(found[0], (rows, columns), (columns, 1), 0)
         if dtype is None:
             whole.addmm_(left, right)
         else:
@@ -97,11 +97,11 @@ def _has_hooks(node: Any) -> bool:
 def _lie_in_a_row(totals: Sequence[Tensor]) -> bool:
     """In one storage, as the gradients of a merged matmul do that autograd took for its first `.grad`s."""
     return all(
-        torch._C._is_alias_of(first, second) and second.data_ptr() == first.data_ptr() + first.nbytes
+        torch_api.is_alias_of(first, second) and second.data_ptr() == first.data_ptr() + first.nbytes
         for first, second in pairwise(totals)
     )
 
 
 def _is_on_the_default_stream(tensor: Tensor) -> bool:
     """Another may be capturing, or differ from the stream on which autograd adds other gradients."""
-    return not tensor.is_cuda or torch._C._cuda_getCurrentRawStream(tensor.device.index) == 0
+    return not tensor.is_cuda or torch_api.current_stream(tensor.device.index) == 0

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from fusecut.dialects.tuning import Tuning
-from fusecut.runtime import allocator, library_flags, stream_capture, trace
+from fusecut.runtime import allocator, library_flags, stream_capture, torch_api, trace
 from fusecut.runtime.accumulation import Accumulation
 from fusecut.runtime.gradient_blocks import GradientBlocks
 from fusecut.runtime.pool import Lease, Pool
@@ -61,7 +61,7 @@ class Capture:
 
         If it `gives` its gradients, they stay where the graph writes them, and nothing else may use the pool.
         """
-        self.pool, self.stream = pool, torch._C._cuda_getCurrentRawStream(functions.device)
+        self.pool, self.stream = pool, torch_api.current_stream(functions.device)
         self.number, self.spared = next(pool.numbers), pool.hold_only_what_is_lent()
         self.backward: Replayable | None = None
         self.blocks: GradientBlocks | None = None

@@ -11,6 +11,8 @@ from typing import Any
 
 import torch
 
+from fusecut.runtime import torch_api
+
 MIN_CAPABILITY = (8, 0)
 _HEADER_BYTES = 64
 # cuLaunchKernel's `extra`: the address of the parameters, the address of their size, the end, and then that size.
@@ -180,7 +182,7 @@ def launcher(
     layout, extra_bytes = struct.Struct(f"={_EXTRA}{codes}"), struct.calcsize(_EXTRA)
     block_type, size = ctypes.c_uint64 * (layout.size // 8), layout.size - extra_bytes
     pack, address_of, launch_kernel = layout.pack_into, ctypes.addressof, _driver().cuLaunchKernel
-    current_stream = torch._C._cuda_getCurrentRawStream
+    current_stream = torch_api.current_stream
 
     def launch(workgroups: int, *parameters: float) -> None:
         block = block_type()

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from fusecut.dialects.tuning import Tuning
-from fusecut.runtime import allocator, library_flags, stream_capture
+from fusecut.runtime import allocator, library_flags, stream_capture, torch_api
 from fusecut.runtime.capture import Capture, Functions, describe
 from fusecut.runtime.gradient_blocks import GradientWatch
 from fusecut.runtime.pool import Pool
@@ -159,24 +159,24 @@ class Replayer:
         self.largest_volume = -1
 
     def _may_replay(self) -> bool:
-        return not torch._C._cuda_isCurrentStreamCapturing()
+        return not torch_api.is_capturing()
 
     def _stream(self) -> int:
-        return torch._C._cuda_getCurrentRawStream(self.device)
+        return torch_api.current_stream(self.device)
 
     def forward(self, args: list[Any]) -> list[Any]:
-        previous = torch.cuda._exchange_device(self.device)
+        previous = torch_api.exchange_device(self.device)
         try:
             return self._forward(args)
         finally:
-            torch.cuda._maybe_exchange_device(previous)
+            torch_api.restore_device(previous)
 
     def backward(self, args: list[Any]) -> list[Any]:
-        previous = torch.cuda._exchange_device(self.device)
+        previous = torch_api.exchange_device(self.device)
         try:
             return self._backward(args)
         finally:
-            torch.cuda._maybe_exchange_device(previous)
+            torch_api.restore_device(previous)
 
     def _forward(self, args: list[Any]) -> list[Any]:
         functions, self.timing = self.functions, None
@@ -184,7 +184,7 @@ class Replayer:
         if self.replayed and self.replayed[-1].token is None:
             self.replayed.pop()  # nothing marks its saved tensors, so this call's could be taken for them
         self.waiting[sized := self._sized(sizes, args)] += 1
-        if not stream_capture.is_in_backward():
+        if not torch_api.is_in_backward():
             self.was_called_outside_backward = True
             if len(_threads) < 2:
                 _threads.add(threading.get_ident())
@@ -254,7 +254,7 @@ class Replayer:
         run = self.functions.backward
         assert run is not None
         # The graph reuses the saved tensors' memory as it goes, so they cannot be retained.
-        is_last = not torch._C._autograd._get_current_graph_task_keep_graph()
+        is_last = not torch_api.keeps_graph()
         if self.waiting:
             self.unwinding, self.backwards = next(iter(self.waiting)) if len(self.waiting) == 1 else None, 0
             self.waiting.clear()
@@ -356,7 +356,7 @@ class Replayer:
             sized.recordings_left = 0
         elif sized.calls_to_wait:
             sized.calls_to_wait -= 1
-        elif not (self.was_called_outside_backward and stream_capture.is_in_backward()):  # a checkpoint's second run
+        elif not (self.was_called_outside_backward and torch_api.is_in_backward()):  # a checkpoint's second run
             if thread := stream_capture.thread_in_the_way():
                 _warn_of_thread(thread)
                 sized.calls_to_wait = self.tuning.calls_before_retry
@@ -430,7 +430,7 @@ class Replayer:
 
 def _hooks_move_saved_tensors() -> bool:
     """The backward graph reads them where forward left them. A checkpoint drops them, or passes them on as they are."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = torch_api.saved_tensor_hooks()
     return bool(hooks) and getattr(hooks[0], "__module__", None) != "torch.utils.checkpoint"
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fusecut.runtime import allocator
+from fusecut.runtime import allocator, torch_api
 from fusecut.runtime.replayable import Shape, empty, view
 
 
@@ -27,7 +27,7 @@ class GradientWatch:
         self.latest: list[StorageWeakRef] = []
 
     def after_backward(self, gradients: Sequence[Any]) -> None:
-        stored = (each for each in gradients if isinstance(each, Tensor) and torch._C._has_storage(each))
+        stored = (each for each in gradients if isinstance(each, Tensor) and torch_api.has_storage(each))
         self.latest += [StorageWeakRef(each.untyped_storage()) for each in stored]
 
     def before_forward(self) -> None:

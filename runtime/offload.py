@@ -11,6 +11,8 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from fusecut.runtime import torch_api
+
 
 @cache
 def _copy_stream(device: torch.device) -> torch.cuda.Stream:
@@ -62,6 +64,6 @@ def arrived(destination: Tensor) -> Tensor:
     """Makes the current stream wait. So does the host, if a saved-tensor hook is about to read its memory."""
     if copy := vars(destination).pop("fusecut_copy", None):
         copy.wait()
-        if not destination.is_cuda and torch._C._autograd._top_saved_tensors_default_hooks(True):
+        if not destination.is_cuda and torch_api.saved_tensor_hooks():
             copy.done.synchronize()
     return destination

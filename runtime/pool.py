@@ -8,8 +8,9 @@ import weakref
 from collections.abc import Set
 from typing import Any
 
-import torch
 from torch import Tensor
+
+from fusecut.runtime import torch_api
 
 
 class Lease:
@@ -20,7 +21,7 @@ class Lease:
         self.unlent = self._state()
 
     def _state(self) -> tuple[int, ...]:
-        return torch._C._storage_Use_Count(self.storage._cdata), sys.getrefcount(self.storage), self.storage.data_ptr()
+        return torch_api.storage_use_count(self.storage._cdata), sys.getrefcount(self.storage), self.storage.data_ptr()
 
     def expired(self) -> bool:
         return self._state() == self.unlent

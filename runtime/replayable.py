@@ -11,16 +11,15 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._C._dynamo import guards
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusecut.dialects.tuning import Tuning
-from fusecut.runtime import redirects, stream_capture, trace
+from fusecut.runtime import redirects, stream_capture, torch_api, trace
 from fusecut.runtime.host_support import is_lazy, tracked_view
 from fusecut.runtime.redirects import Uses
 
 Run: TypeAlias = Callable[[list[Any]], list[Any]]
-view, empty = guards._reinterpret_tensor, guards._empty_strided_cuda
+view, empty = torch_api.view, torch_api.empty_cuda
 # The CUDA kernel of `_foreach_copy_` lacks some dtypes, such as the wider unsigned ones.
 _COPIED_AT_ONCE = frozenset([torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool])
 
@@ -46,7 +45,7 @@ class Shape(NamedTuple):
 def _whole(tensor: Tensor) -> Tensor:
     """A storage in the pool, without keeping the allocator from handing it out again."""
     storage = tensor.untyped_storage()
-    unowned = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), tensor.device, storage.nbytes())
+    unowned = torch_api.storage_at(storage.data_ptr(), tensor.device, storage.nbytes())
     return tensor.new_empty(0).set_(unowned, 0, (storage.nbytes() // tensor.itemsize,), (1,))
 
 
@@ -64,7 +63,7 @@ def _by_dtype(tensors: dict[int, Tensor]) -> list[tuple[list[int], list[Tensor]]
 
 def _copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:
     if destinations[0].dtype in _COPIED_AT_ONCE:
-        torch._foreach_copy_(destinations, sources)
+        torch_api.foreach_copy_(destinations, sources)
     else:
         for destination, source in zip(destinations, sources):
             destination.copy_(source)

@@ -19,7 +19,7 @@ from typing import Any, TypeVar
 import torch
 from torch._dynamo import compiled_autograd
 
-from fusecut.runtime import cuda
+from fusecut.runtime import cuda, torch_api
 
 _INSTALLED = frozenset(["site-packages", "dist-packages"])
 _WAITING = ("threading", "selectors")
@@ -34,11 +34,6 @@ def is_possible() -> bool:
     return not torch.cuda.is_available() or torch.cuda.get_allocator_backend() == "native"
 
 
-def is_in_backward() -> bool:
-    """Whether autograd has called this code, which on a GPU it does on a thread of its own while the caller's waits."""
-    return torch._C._current_graph_task_id() != -1
-
-
 def thread_in_the_way() -> str | None:
     """The name of another thread that may be using the GPU. During a capture its random ops and waits would raise."""
     names = {thread.ident: thread.name for thread in threading.enumerate()}
@@ -47,7 +42,7 @@ def thread_in_the_way() -> str | None:
     for ident, frame in frames.items():
         # A main thread that waits has left the GPU to this one.
         is_waiting = ident == threading.main_thread().ident and frame.f_globals.get("__name__") in _WAITING
-        is_waiting |= is_in_backward() and frame.f_code is torch.autograd.graph._engine_run_backward.__code__
+        is_waiting |= torch_api.is_in_backward() and frame.f_code is torch.autograd.graph._engine_run_backward.__code__
         stack = (each for each, _ in traceback.walk_stack(frame))
         if not is_waiting and any(map(_may_call_torch, stack)):
             return names.get(ident, str(ident))
@@ -116,7 +111,7 @@ _in_use: list[_SideStream] = []
 @contextmanager
 def on_side_stream(device: int, with_workspaces: bool) -> Iterator[torch.cuda.Stream]:
     """The block may capture graphs that will replay on the current stream. The device must be idle."""
-    side = _side_stream(device, torch._C._cuda_getCurrentRawStream(device))
+    side = _side_stream(device, torch_api.current_stream(device))
     was_collecting = gc.isenabled()
     gc.disable()  # a collection might destroy another graph, which a capture forbids
     _in_use.append(side)

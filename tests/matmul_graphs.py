@@ -10,8 +10,7 @@ from torch import Tensor, fx
 from torch._decomp import core_aten_decompositions
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from fusecut.dialects.ir import graph
-from fusecut.dialects.ir import graph as ir_ops
+from fusecut.dialects.ir import graph, graph as ir_ops
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value, remap
 from fusecut.dialects.ir.layout import Layout
 from fusecut.pipelines.options import Options

@@ -16,8 +16,8 @@ from benchmarks.zoo import ZOO
 from fusecut.frontend import record
 from fusecut.frontend.autograd.session import Session
 from fusecut.frontend.backend import compile_graph
+from fusecut.frontend.graphs.dynamo_graph import example, op_name, with_bodies
 from fusecut.frontend.rewrites.attention import masks
-from fusecut.frontend.rewrites.dynamo_graph import example, op_name, with_bodies
 from fusecut.pipelines.options import Options
 from tests.support import Observed
 

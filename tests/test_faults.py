@@ -19,8 +19,8 @@ import torch
 import fusecut
 from fusecut.codegen.backends.loops import kernel, launch
 from fusecut.codegen.iree import compiler
-from fusecut.frontend import torch_compat
 from fusecut.frontend.rewrites import keep_strides
+from fusecut.frontend.torch_api import patches
 from tests.support import assert_same_call, noise, observing
 
 needs_a_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
@@ -310,8 +310,8 @@ def test_a_saved_tensor_that_is_written_through_an_idle_dropout_fails_only_in_ba
 
 
 def test_a_newer_torch_warns_once(monkeypatch):
-    monkeypatch.setattr(torch_compat, "release", lambda: (3, 0))
-    torch_compat.warn_if_untested.cache_clear()
+    monkeypatch.setattr(patches, "release", lambda: (3, 0))
+    patches.warn_if_untested.cache_clear()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):

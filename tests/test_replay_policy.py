@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusecut.dialects.target import for_gpu
 from fusecut.dialects.tuning import Tuning
-from fusecut.runtime import allocator, cuda_graphs, library_flags, stream_capture
+from fusecut.runtime import allocator, cuda_graphs, library_flags, stream_capture, torch_api
 from fusecut.runtime.capture import Capture, Functions
 from fusecut.runtime.pool import Lease
 
@@ -58,8 +58,8 @@ def captures(monkeypatch):
         previous, MACHINE.device = MACHINE.device, device
         return previous
 
-    monkeypatch.setattr(torch.cuda, "_exchange_device", exchange)
-    monkeypatch.setattr(torch.cuda, "_maybe_exchange_device", exchange)
+    monkeypatch.setattr(torch_api, "exchange_device", exchange)
+    monkeypatch.setattr(torch_api, "restore_device", exchange)
     monkeypatch.setattr(stream_capture, "becomes_idle", lambda _, wait: MACHINE.waits.append(wait) or MACHINE.is_idle)
     monkeypatch.setattr(allocator, "usual_peak", lambda device: 0)
     monkeypatch.setattr(allocator, "has_room", lambda device, nbytes: nbytes <= MACHINE.free_bytes)
@@ -69,8 +69,8 @@ def captures(monkeypatch):
     monkeypatch.setattr(cuda_graphs.Replayer, "_may_replay", lambda self: True)
     monkeypatch.setattr(cuda_graphs, "_favour_a_graph", lambda *args: True)
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
-    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda device: 0, raising=False)
-    monkeypatch.setattr(torch._C._autograd, "_get_current_graph_task_keep_graph", lambda: False)
+    monkeypatch.setattr(torch_api, "current_stream", lambda device: 0)
+    monkeypatch.setattr(torch_api, "keeps_graph", lambda: False)
     return StandIn.made
 
 

@@ -14,13 +14,16 @@ from torch._functorch._aot_autograd import graph_compile
 import fusecut
 from fusecut.dialects.ir import attributes
 from fusecut.dialects.tuning import Tuning
-from fusecut.frontend import torch_compat
+from fusecut.frontend.dispatch.checks import CHECKS
 from fusecut.frontend.rewrites.pipeline import REWRITES
+from fusecut.frontend.torch_api import patches
 from fusecut.pipelines.pipeline import PASSES
 
 ROOT = Path(__file__).parents[1]
 # Each may import those after it.
 LAYERS = ["frontend", "pipelines", "codegen", "runtime", "dialects"]
+ROOMS = """verify explain export trial accelerate api compiled_module loss_only backend dispatch autograd
+    labelled layers tracing rewrites cache importer decompositions graphs torch_api progress record errors""".split()  # noqa: SIM905
 FILES = {
     ".".join(["fusecut", *path.relative_to(ROOT).with_suffix("").parts]).removesuffix(".__init__"): path.read_text()
     for layer in LAYERS
@@ -44,6 +47,19 @@ def test_imports_go_one_way():
     for name, imported in IMPORTS.items():
         assert all(LAYERS.index(other.split(".")[1]) >= LAYERS.index(name.split(".")[1]) for other in imported), name
         assert not re.search(r"import_module\(f?\"fusecut", FILES[name]), name
+
+
+def test_imports_go_one_way_inside_the_frontend():
+    rooms = {name: ROOMS.index(name.split(".")[2]) for name in FILES if name.startswith("fusecut.frontend.")}
+    for name, room in rooms.items():
+        assert all(rooms.get(other, room) >= room for other in IMPORTS[name]), name
+
+
+def test_few_files_name_private_parts_of_pytorch():
+    """The others take what they need from `torch_api`."""
+    private = r"(?<![`\w])torch(?!\.ops|\.aten)(\.\w+)*\._[a-zA-Z]|from torch\b[\w.]* import (.*, )?_"
+    users = [name for name, source in FILES.items() if re.search(private, source)]
+    assert len(users) <= 25, users
 
 
 def test_only_its_pipeline_imports_a_pass_or_a_rewrite():
@@ -74,16 +90,17 @@ def test_every_threshold_is_read():
     assert not [each.name for each in dataclasses.fields(Tuning) if f"tuning.{each.name}" not in source]
 
 
-def test_the_manual_lists_every_attribute_rewrite_and_pass():
+def test_the_manual_lists_every_attribute_rewrite_pass_and_check():
+    checks = [check.__name__.rpartition(".")[2] for check in CHECKS]
     manual = (ROOT / "docs" / "architecture.md").read_text() + (ROOT / "docs" / "ir.md").read_text()
-    assert not [name for name in (*attributes.DECLARED, *REWRITES, *PASSES) if f"`{name}`" not in manual]
+    assert not [name for name in (*attributes.DECLARED, *REWRITES, *PASSES, *checks) if f"`{name}`" not in manual]
 
 
 def patched():
     hops = torch.ops.higher_order
     return (
         graph_compile.run_joint_graph_passes_on_hops,
-        [torch_compat.wrapper_builder(name) for name in torch_compat._WRAPPER_BUILDERS],
+        [patches.wrapper_builder(name) for name in patches._WRAPPER_BUILDERS],
         gc.get_threshold(),
         "gen_schema" in vars(hops.invoke_subgraph),
         [set(op.python_key_table) for op in (hops.cond, hops.while_loop)],
@@ -101,5 +118,5 @@ def test_every_patch_of_pytorch_is_undone():
 
 def test_a_patch_that_finds_nothing_to_replace_raises(monkeypatch):
     monkeypatch.delattr(graph_compile, "run_joint_graph_passes_on_hops")
-    with pytest.raises(AttributeError, match="run_joint_graph_passes_on_hops"), torch_compat.tracing_control_flow():
+    with pytest.raises(AttributeError, match="run_joint_graph_passes_on_hops"), patches.tracing_control_flow():
         pass

@@ -7,7 +7,7 @@ from torch import func
 from torch.autograd import forward_ad
 
 import fusecut
-from fusecut.frontend.autograd.forward_mode import HAS_TANGENT
+from fusecut.frontend.dispatch.forward_mode import HAS_TANGENT
 from tests.support import check, noise, observing
 
 

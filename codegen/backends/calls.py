@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from fusecut.codegen.backends.base import Backend
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph
+from fusecut.dialects.ir import attributes as attr, graph
 from fusecut.dialects.ir.graph import Node
 from fusecut.dialects.target import Target
 

@@ -10,8 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph, signature
+from fusecut.dialects.ir import attributes as attr, graph, signature
 from fusecut.dialects.ir.graph import Graph, Node, Value, leaves, remap
 from fusecut.dialects.tuning import Tuning
 

@@ -17,8 +17,7 @@ import torch
 from fusecut.codegen.host.plan import HostPlan
 from fusecut.dialects import facts, matmul
 from fusecut.dialects.facts import Kind, library
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph, signature
+from fusecut.dialects.ir import attributes as attr, expr, graph, signature
 from fusecut.dialects.ir.expr import Expr
 from fusecut.dialects.ir.graph import Node, Value, leaves
 from fusecut.dialects.ir.layout import Layout

@@ -15,8 +15,7 @@ from fusecut.codegen.backends.loops.variants import make_variant
 from fusecut.codegen.standalone import library
 from fusecut.codegen.standalone.steps import Steps, view
 from fusecut.dialects.attention.problem import describe, structure
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Node, Value
 from fusecut.dialects.ir.layout import Layout

@@ -19,8 +19,7 @@ from fusecut.codegen.standalone.errors import ExportError
 from fusecut.codegen.standalone.library import Library
 from fusecut.codegen.standalone.steps import Kernels, Steps, why_not_exportable
 from fusecut.codegen.standalone.text import Comparison, Requirement, Tensor, Text, element_type, quoted, tensor_type
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph, signature
+from fusecut.dialects.ir import attributes as attr, expr, graph, signature
 from fusecut.dialects.ir.expr import Expr, Size
 from fusecut.dialects.ir.graph import Graph, Module, Value
 from fusecut.dialects.ir.layout import Layout

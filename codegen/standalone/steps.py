@@ -17,8 +17,7 @@ from fusecut.codegen.standalone.errors import ExportError
 from fusecut.codegen.standalone.text import Tensor, Text
 from fusecut.dialects import facts
 from fusecut.dialects.dtypes import KERNEL_DTYPES
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph
+from fusecut.dialects.ir import attributes as attr, graph
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Graph, Node, Source, Value
 from fusecut.dialects.ir.layout import Layout

@@ -18,8 +18,7 @@ from fusecut.dialects.attention.ops import STEPS
 from fusecut.dialects.dtypes import FLOAT8S, HALVES, KERNEL_ELEMENTS
 from fusecut.dialects.facts import library
 from fusecut.dialects.facts.library import Family
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph
+from fusecut.dialects.ir import attributes as attr, graph
 from fusecut.dialects.ir.graph import VIEWS, Node, Value, leaves, overload_named, overloads
 from fusecut.dialects.scalar import indexing, pooling, random_ops
 from fusecut.dialects.scalar.pointwise import FORMULAS

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph
+from fusecut.dialects.ir import attributes as attr, graph
 from fusecut.dialects.ir.graph import Graph, Node, Value, leaves
 
 

@@ -12,8 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr
+from fusecut.dialects.ir import attributes as attr, expr
 from fusecut.dialects.ir.expr import Expr, Size
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.target import Target

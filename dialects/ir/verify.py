@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Graph, Module, Node, leaves
 from fusecut.dialects.ir.layout import Layout

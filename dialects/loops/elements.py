@@ -13,8 +13,7 @@ import torch
 from fusecut.dialects import facts
 from fusecut.dialects.dtypes import math_type
 from fusecut.dialects.facts import FACTS, Kind
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.expr import Expr, Size
 from fusecut.dialects.ir.graph import Node, Value, frozen
 from fusecut.dialects.scalar import terms

@@ -12,8 +12,7 @@ import torch
 from torch_mlir import ir
 
 from fusecut.dialects.dtypes import ELEMENT_TYPES
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.graph import Graph, Module, Node, Source, Value
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.ir.verify import InvalidIR

@@ -9,8 +9,7 @@ from typing import Any
 import torch
 
 from fusecut.dialects.dtypes import math_type
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr
+from fusecut.dialects.ir import attributes as attr, expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Node, Value
 from fusecut.dialects.scalar import terms

@@ -9,13 +9,11 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 from fusecut.codegen.host.program import build_programs
 from fusecut.codegen.host.replay import Demands, replayed
 from fusecut.dialects import facts
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph, signature
+from fusecut.dialects.ir import attributes as attr, graph, signature
 from fusecut.dialects.ir.graph import Module, Value
 from fusecut.dialects.mlir import bytecode
 from fusecut.dialects.mlir.context import compiling
@@ -24,6 +22,7 @@ from fusecut.frontend.autograd import batched
 from fusecut.frontend.cache import store
 from fusecut.frontend.cache.key import key_of_ir
 from fusecut.frontend.errors import NotCached
+from fusecut.frontend.torch_api.tensors import FakeTensor, unset_fake_temporarily
 from fusecut.pipelines.analysis import peak_memory
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.min_cut import regions

@@ -13,10 +13,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._functorch._aot_autograd.descriptors import PlainAOTOutput, TangentAOTInput
-from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
-from fusecut.frontend.importer.joint_graph import is_tangent, outputs_of
+from fusecut.frontend.graphs.joint_graph import is_tangent, outputs_of
+from fusecut.frontend.torch_api.aot import PlainAOTOutput, TangentAOTInput
+from fusecut.frontend.torch_api.tensors import is_traceable_wrapper_subclass
 from fusecut.runtime.replayable import Run
 
 

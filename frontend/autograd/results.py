@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from fusecut.frontend.autograd.batched import is_batched
 from fusecut.frontend.autograd.flattened import Flattened
 from fusecut.frontend.rewrites.tracing_limits import warn_once
+from fusecut.frontend.torch_api.tensors import get_sequence_nr, tree_leaves
 
 _NEEDS_OPTION = "double backward through compiled code needs `fusecut.compile(..., double_backward=True)`"
 
@@ -37,7 +37,7 @@ def watching_results(
 
     def run(*args: Any) -> Any:
         history = _history_of([args[position] for position in may_have_history if not args[position].is_leaf])
-        first = torch.autograd._get_sequence_nr()
+        first = get_sequence_nr()
         results = compiled(*args)
         if (node := _node_behind(results, first) or _node_behind(args, first)) is not None:
             node.history = history
@@ -59,7 +59,7 @@ def _node_behind(tensors: Iterable[Any], first: int) -> Any:
     for tensor in tensors:
         stack = [getattr(tensor, "grad_fn", None)]
         while stack:
-            if (node := stack.pop()) is None or not first <= node._sequence_nr() < torch.autograd._get_sequence_nr():
+            if (node := stack.pop()) is None or not first <= node._sequence_nr() < get_sequence_nr():
                 continue
             if hasattr(getattr(node, "_forward_cls", None), "metadata"):
                 return node

@@ -11,43 +11,45 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis, TorchDynamoException
-from torch._dynamo.symbolic_convert import TensorifyState
-from torch._functorch._aot_autograd.descriptors import (
-    InputMutationAOTOutput,
-    PlainAOTInput,
-    SyntheticBaseAOTInput,
-    ViewBaseAOTInput,
-)
-from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph, signature
+from fusecut.dialects.ir import attributes as attr, graph, signature
 from fusecut.dialects.ir.graph import Graph, Module, Value
 from fusecut.dialects.mlir import bytecode
 from fusecut.dialects.mlir.context import compiling
 from fusecut.dialects.target import Target
-from fusecut.frontend import progress
-from fusecut.frontend.autograd import stub_graphs, tracing, wrappers
+from fusecut.frontend import progress, tracing
+from fusecut.frontend.autograd import stub_graphs, wrappers
+from fusecut.frontend.autograd.entry import Entry, Guards, Restart
 from fusecut.frontend.autograd.executable import Executable, optimize, prepare
 from fusecut.frontend.autograd.flattened import Flattened
 from fusecut.frontend.autograd.results import watching_results
 from fusecut.frontend.cache import store
-from fusecut.frontend.cache.entry import Entry, Guards, Restart
 from fusecut.frontend.cache.key import key_of, key_of_ir
 from fusecut.frontend.errors import NotCached, Uncompilable, Unseen
-from fusecut.frontend.importer.fake_values import Examples, storage_of
+from fusecut.frontend.graphs.dynamo_graph import state_of
+from fusecut.frontend.graphs.joint_graph import is_tangent
+from fusecut.frontend.graphs.storage import OVERLAP, storage_of
+from fusecut.frontend.importer.fake_values import Examples
 from fusecut.frontend.importer.importer import import_module
-from fusecut.frontend.importer.joint_graph import is_tangent
 from fusecut.frontend.layers.calls import LAYERS, Layers, Misfit
 from fusecut.frontend.rewrites import hazards
-from fusecut.frontend.rewrites.dynamo_graph import state_of
-from fusecut.frontend.rewrites.overlap import OVERLAP
 from fusecut.frontend.rewrites.pipeline import with_eagers_aliases
 from fusecut.frontend.rewrites.tracing_limits import results_used_inside
+from fusecut.frontend.torch_api.aot import (
+    InputMutationAOTOutput,
+    PlainAOTInput,
+    SyntheticBaseAOTInput,
+    ViewBaseAOTInput,
+    aot_autograd,
+)
+from fusecut.frontend.torch_api.dynamo import (
+    TensorifyScalarRestartAnalysis,
+    TensorifyState,
+    TorchDynamoException,
+    detect_fake_mode,
+)
+from fusecut.frontend.torch_api.tensors import unset_fake_temporarily
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.pipeline import to_mlir

@@ -8,13 +8,12 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx
-from torch._guards import TracingContext
-from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from fusecut.dialects.ir import signature
 from fusecut.frontend.autograd.executable import Executable
+from fusecut.frontend.graphs.joint_graph import is_tangent, outputs_of
 from fusecut.frontend.importer.fake_values import Examples
-from fusecut.frontend.importer.joint_graph import is_tangent, outputs_of
+from fusecut.frontend.torch_api.dynamo import LazyGraphModule, TracingContext
 from fusecut.runtime.replayable import Run
 
 
@@ -68,7 +67,7 @@ def _one_call(program: Run, inputs: Sequence[tuple[str, dict]], outputs: Sequenc
             for number, output in enumerate(outputs)
         )
     )
-    return _LazyGraphModule(torch.nn.Module(), graph)
+    return LazyGraphModule(torch.nn.Module(), graph)
 
 
 def boxed(program: Run) -> Run:

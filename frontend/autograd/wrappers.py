@@ -11,12 +11,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.runtime_wrappers import CachedAutogradLazyBackwardCompileInfo
 
-from fusecut.frontend import torch_compat
 from fusecut.frontend.autograd import stub_graphs
 from fusecut.frontend.autograd.executable import Executable
 from fusecut.frontend.errors import NotCached
+from fusecut.frontend.torch_api import patches
+from fusecut.frontend.torch_api.aot import CachedAutogradLazyBackwardCompileInfo
 
 # The settings that only tracing reads.
 _OF_TRACING = ("fw_compiler", "bw_compiler", "inference_compiler", "partition_fn", "aot_autograd_arg_pos_to_source")
@@ -57,11 +57,11 @@ class Wrappers:
             # Compiled autograd asks for backward's graph.
             lazy = CachedAutogradLazyBackwardCompileInfo(lambda: stub_graphs.from_outline(backward, outline))
             programs = {"compiled_fw_func": forward, "compiled_bw_func": backward, "lazy_backward_info": lazy}
-        wrapped, _ = torch_compat.wrapper_builder(self.builder)(**self.arguments | programs)
+        wrapped, _ = patches.wrapper_builder(self.builder)(**self.arguments | programs)
         return torch.compiler.disable(lambda *args: wrapped([*state, *args]))
 
 
 @contextmanager
 def noting() -> Iterator[Wrappers]:
-    with torch_compat.watching_wrapper_builders((wrappers := Wrappers()).note):
+    with patches.watching_wrapper_builders((wrappers := Wrappers()).note):
         yield wrappers

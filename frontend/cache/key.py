@@ -16,8 +16,8 @@ from torch._dynamo.symbolic_convert import TensorifyState
 
 from fusecut.frontend.cache.fingerprint import Fingerprint, check_pytorch_is_unpatched
 from fusecut.frontend.errors import Unseen
-from fusecut.frontend.importer.fake_values import storage_of
-from fusecut.frontend.rewrites.dynamo_graph import example, state_of
+from fusecut.frontend.graphs.dynamo_graph import example, state_of
+from fusecut.frontend.graphs.storage import storage_of
 from fusecut.runtime import library_flags
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter, torch._subclasses.FakeTensor)

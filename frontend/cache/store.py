@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 
 from fusecut.dialects.ir.graph import overload_named
 from fusecut.frontend.errors import NotCached
+from fusecut.frontend.torch_api.tensors import FakeTensor, HigherOrderOperator, OpOverload, unset_fake_temporarily
 from fusecut.runtime import cache as disk
 
 _OF_ONE_PROCESS = (FakeTensor, torch.SymInt, torch.SymFloat, torch.SymBool, fx.GraphModule, torch.ScriptObject)
@@ -23,9 +23,9 @@ def _higher_order_op(name: str) -> Any:
 
 class _Pickler(pickle.Pickler):
     def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, torch._ops.OpOverload):
+        if isinstance(thing, OpOverload):
             return overload_named, (str(thing),)
-        if isinstance(thing, torch._ops.HigherOrderOperator):
+        if isinstance(thing, HigherOrderOperator):
             return _higher_order_op, (thing.name(),)
         if isinstance(thing, _OF_ONE_PROCESS):
             raise NotCached(f"its program holds a `{type(thing).__qualname__}`, which cannot be stored")

@@ -12,7 +12,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from fusecut.dialects.dtypes import HALVES
 from fusecut.frontend.decompositions import masks
 from fusecut.frontend.decompositions.rules import positions, rule, widened
-from fusecut.frontend.rewrites.dynamo_graph import hint
+from fusecut.frontend.graphs.dynamo_graph import hint
 
 aten = torch.ops.aten
 # Converting this many elements takes no longer than the launch that a fused scatter saves.

@@ -10,10 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import TracingContext
 from torch.fx import GraphModule
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 from fusecut.frontend import record
 from fusecut.frontend.backend import backend
@@ -22,6 +19,8 @@ from fusecut.frontend.explain.eager_ops import EagerOps
 from fusecut.frontend.explain.findings import findings
 from fusecut.frontend.explain.report import Report
 from fusecut.frontend.explain.timing import Timing, timings
+from fusecut.frontend.torch_api.dynamo import TracingContext
+from fusecut.frontend.torch_api.tensors import disable_current_modes, tree_leaves
 from fusecut.frontend.trial import dynamo, snapshot
 from fusecut.pipelines.options import Options
 
@@ -72,7 +71,7 @@ def _on_trial(
                 compiled = backend(gm, example_inputs, options | {"cuda_graphs": False})
 
             def run(*inputs: Any) -> Any:
-                with _disable_current_modes():
+                with disable_current_modes():
                     return compiled(*inputs)
 
             return compiled if recorded.reasons else run

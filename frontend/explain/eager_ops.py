@@ -7,10 +7,10 @@ from collections import Counter
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from fusecut.dialects.ir.graph import Source
+from fusecut.frontend.torch_api.tensors import TorchDispatchMode, tree_leaves
+from fusecut.runtime.torch_api import is_in_backward
 
 _NOT_THE_USERS = ("torch", "fusecut", "contextlib", "functools")
 
@@ -32,7 +32,7 @@ class EagerOps(TorchDispatchMode):
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         tensors = [each for each in tree_leaves((args, kwargs, result)) if isinstance(each, torch.Tensor)]
-        if tensors and not getattr(op, "is_view", False) and torch._C._current_graph_task_id() == -1:
+        if tensors and not getattr(op, "is_view", False) and not is_in_backward():
             self.counts[source := _users_line()] += 1
             self.bytes[source] += sum(x.numel() * x.itemsize for x in tensors if not x.is_nested)
         return result

@@ -8,8 +8,7 @@ from dataclasses import dataclass
 from fusecut.codegen.host.program import Program
 from fusecut.dialects import facts
 from fusecut.dialects.facts import Kind
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph, signature
+from fusecut.dialects.ir import attributes as attr, expr, graph, signature
 from fusecut.dialects.ir.graph import Graph, Module, Node, Source, Value
 from fusecut.frontend.record import Compiled
 from fusecut.pipelines.analysis import peak_memory

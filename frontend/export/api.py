@@ -12,7 +12,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fusecut.codegen.standalone.errors import ExportError
 from fusecut.codegen.standalone.module import Port, Standalone, write_module
@@ -22,10 +21,11 @@ from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.graph import Module
 from fusecut.dialects.mlir.context import compiling
 from fusecut.dialects.target import H100, Target, for_gpu
-from fusecut.frontend import torch_compat
 from fusecut.frontend.export import files, shapes
 from fusecut.frontend.export.boundary import Boundary, boundary
 from fusecut.frontend.export.capture import Captured, capture
+from fusecut.frontend.torch_api import patches
+from fusecut.frontend.torch_api.tensors import pytree
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.pipeline import PIPELINE, PassRunner, to_mlir
@@ -67,7 +67,7 @@ def export(
     inputs = [leaf for leaf in pytree.tree_leaves((positional, keywords)) if isinstance(leaf, Tensor)]
     fn = getattr(fn_or_module, "_orig_mod", fn_or_module)
     varying = shapes.mark_varying(fn, positional, keywords, dynamic_shapes)
-    torch_compat.warn_if_untested()
+    patches.warn_if_untested()
     dump, standalone_target = Dump.from_environment(), replace(_HARDWARE, tuning=for_gpu(None).tuning)
 
     def trace(*without: str) -> Captured:

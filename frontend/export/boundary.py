@@ -9,15 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch._aot_autograd.descriptors import GradAOTOutput, InputMutationAOTOutput, PlainAOTInput
 
 from fusecut.codegen.standalone.errors import ExportError
 from fusecut.dialects.dtypes import KERNEL_DTYPES
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph, signature
+from fusecut.dialects.ir import attributes as attr, graph, signature
 from fusecut.dialects.ir.graph import Graph, Value
 from fusecut.dialects.ir.layout import Layout
 from fusecut.frontend.export.capture import Captured
+from fusecut.frontend.torch_api.aot import GradAOTOutput, InputMutationAOTOutput, PlainAOTInput
 
 aten = torch.ops.aten
 _ROLES = (signature.INPUT, signature.STATE, signature.PARAMETER, None, signature.TANGENT)

@@ -10,25 +10,26 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx
-from torch._functorch._aot_autograd.descriptors import InputMutationAOTOutput
-from torch._functorch.aot_autograd import aot_module_simplified
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils import _pytree as pytree
 
 from fusecut.codegen.standalone.errors import ExportError
 from fusecut.dialects.ir.graph import Graph
 from fusecut.dialects.target import Target
-from fusecut.frontend import torch_compat
-from fusecut.frontend.autograd import tracing
+from fusecut.frontend import tracing
 from fusecut.frontend.errors import Uncompilable
 from fusecut.frontend.export.rules import RULES
+from fusecut.frontend.graphs import control_flow
+from fusecut.frontend.graphs.dynamo_graph import with_bodies
+from fusecut.frontend.graphs.sources import source_of
 from fusecut.frontend.importer.fake_values import Examples
 from fusecut.frontend.importer.importer import import_module
-from fusecut.frontend.importer.sources import source_of
-from fusecut.frontend.rewrites import control_flow, hazards
+from fusecut.frontend.rewrites import hazards
 from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.dynamo_graph import with_bodies
 from fusecut.frontend.rewrites.pipeline import rewritten
+from fusecut.frontend.torch_api import patches
+from fusecut.frontend.torch_api.aot import InputMutationAOTOutput, aot_module_simplified
+from fusecut.frontend.torch_api.dynamo import Unsupported, UserError, config
+from fusecut.frontend.torch_api.tensors import HigherOrderOperator, pytree
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.options import Options
 
@@ -75,7 +76,7 @@ def capture(
     def backend(gm: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., NoReturn]:
         try:
             _prepare(gm)
-            with torch_compat.without_saved_tensor_hooks():
+            with patches.without_saved_tensor_hooks():
                 _import(
                     rewritten(gm, Context(options, inputs, target, has_variants=False), dump), inputs, options, target
                 )
@@ -89,9 +90,9 @@ def capture(
         raise outcomes.pop()
 
     outcomes: list[Exception] = []
-    fresh = torch_compat.with_own_code(call)
+    fresh = patches.with_own_code(call)
     with (
-        torch._dynamo.config.patch(_DYNAMO_SETTINGS),
+        config.patch(_DYNAMO_SETTINGS),
         torch.set_grad_enabled(training),
         # Both would choose ops that only PyTorch can run.
         sdpa_kernel(SDPBackend.MATH),
@@ -101,7 +102,7 @@ def capture(
             torch.compile(fresh, backend=backend, fullgraph=True)()
         except Captured as captured:
             return captured
-        except (torch._dynamo.exc.Unsupported, torch._dynamo.exc.UserError) as error:
+        except (Unsupported, UserError) as error:
             raise ExportError(f"cannot export a call that does not trace as one graph: {error}") from None
         except torch.fx.experimental.symbolic_shapes.ConstraintViolationError as error:
             raise ExportError(f"cannot export with these dynamic shapes: {error}") from None
@@ -122,7 +123,7 @@ def _without_cudnn() -> Iterator[None]:
 def _prepare(gm: fx.GraphModule) -> None:
     """Makes the graph return the call's results, each in memory of its own, and inlines its regions."""
     for node in (node for module in with_bodies(gm) for node in module.graph.nodes):
-        if isinstance(node.target, torch._ops.HigherOrderOperator) and node.target.name() in _CONTROL_FLOW:
+        if isinstance(node.target, HigherOrderOperator) and node.target.name() in _CONTROL_FLOW:
             source = source_of(node.stack_trace)
             raise ExportError.of(node.target.name(), source, "an exported function has no control flow")
     control_flow.inline_regions(gm)

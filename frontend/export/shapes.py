@@ -10,13 +10,14 @@ import sympy
 import torch
 from torch import Tensor
 from torch.export import Dim
-from torch.utils import _pytree as pytree
 
 from fusecut.codegen.standalone.errors import ExportError
 from fusecut.codegen.standalone.text import Comparison, Requirement
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.graph import Value
 from fusecut.frontend.importer.fake_values import Examples
+from fusecut.frontend.torch_api.dynamo import mark_dynamic, maybe_mark_dynamic
+from fusecut.frontend.torch_api.tensors import pytree
 
 _PREDICATES = {"==": "eq", "!=": "ne", "<": "slt", "<=": "sle", ">": "sgt", ">=": "sge"}
 # PyTorch traces a varying size as if it were never 0 or 1.
@@ -64,11 +65,11 @@ def _mark(tensor: Tensor, dim: int, spec: Any) -> Varying | None:
     if not isinstance(spec, str | Dim | type(Dim.AUTO)):
         raise ValueError(f"dynamic_shapes needs a name or a torch.export.Dim for each dimension, not {spec!r}")
     if getattr(spec, "type", None) == Dim.AUTO.type:
-        torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        maybe_mark_dynamic(tensor, dim)
     elif tensor.shape[dim] < _SMALLEST_TRACED:
         raise ValueError(f"a size that varies needs an example of at least 2, not {tensor.shape[dim]}")
     else:
-        torch._dynamo.mark_dynamic(tensor, dim)
+        mark_dynamic(tensor, dim)
     least, most = getattr(spec, "min", None), getattr(spec, "max", None)
     return Varying(tensor, dim, int(least or _SMALLEST_TRACED), int(most) if isinstance(most, int) else None)
 

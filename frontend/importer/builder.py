@@ -9,17 +9,16 @@ from itertools import count
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch.utils import _pytree as pytree
 
 from fusecut.dialects import facts
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.expr import Expr
 from fusecut.dialects.ir.graph import Node, Source, Value, leaves, overloads
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.mlir.writer import is_literal
-from fusecut.frontend.importer.fake_values import Examples, storage_of
+from fusecut.frontend.graphs.storage import storage_of
+from fusecut.frontend.importer.fake_values import Examples
+from fusecut.frontend.torch_api.tensors import enable_python_dispatcher, pytree
 
 aten = torch.ops.aten
 

@@ -8,16 +8,15 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch.utils import _pytree as pytree
 
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.graph import Graph, Node, Value
 from fusecut.dialects.ir.layout import Layout
 from fusecut.frontend.importer import markers
 from fusecut.frontend.importer.builder import Appender
 from fusecut.frontend.importer.fake_values import Examples
-from fusecut.frontend.torch_compat import HOPS, STACKING_LOOP
+from fusecut.frontend.torch_api.patches import HOPS, STACKING_LOOP
+from fusecut.frontend.torch_api.tensors import pytree
 
 aten = torch.ops.aten
 _LOOPS = (HOPS.while_loop, STACKING_LOOP)

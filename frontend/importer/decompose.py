@@ -10,10 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from fusecut.dialects import facts
 from fusecut.dialects.facts import Kind
@@ -25,7 +22,9 @@ from fusecut.dialects.target import Target
 from fusecut.frontend import decompositions
 from fusecut.frontend.importer.builder import Appender, in_schema_order, is_native
 from fusecut.frontend.importer.fake_values import Examples
+from fusecut.frontend.torch_api.tensors import OpOverload, TorchDispatchMode, enable_python_dispatcher, pytree
 from fusecut.pipelines.options import Options
+from fusecut.runtime.torch_api import DisableAutocast
 
 
 class _Declined(Exception):
@@ -41,7 +40,7 @@ class Decomposer:
     def may_fuse(self, target: Any) -> bool:
         if fact := facts.FACTS.get(target):
             return fact.kind not in (Kind.LIBRARY, Kind.ALLOCATION)
-        if not isinstance(target, torch._ops.OpOverload):
+        if not isinstance(target, OpOverload):
             return False
         return is_native(target) or decompositions.rule_for(target) is not None
 
@@ -94,7 +93,7 @@ class Decomposer:
         keywords = {argument.name: arg for argument, arg in zip(op._schema.arguments, given) if argument.kwarg_only}
         self.active.add(op)
         try:
-            with self.examples.fake_mode, enable_python_dispatcher(), torch._C._DisableAutocast(), torch.no_grad():
+            with self.examples.fake_mode, enable_python_dispatcher(), DisableAutocast(), torch.no_grad():
                 with tracer:
                     results = rule(*given[: len(given) - len(keywords)], **keywords)
                 if results is NotImplemented:

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.graph import Value
 from fusecut.dialects.scalar import random_ops
+from fusecut.frontend.torch_api.tensors import unset_fake_temporarily
 from fusecut.runtime import random_ops_in_pytorch, rng, stream_capture
 
 _BLOCK = 256

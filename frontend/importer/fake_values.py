@@ -14,24 +14,15 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.printers import PythonPrinter
 
 from fusecut.dialects.dtypes import ELEMENT_TYPES
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr
+from fusecut.dialects.ir import attributes as attr, expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Graph, Value
 from fusecut.dialects.ir.layout import Layout
+from fusecut.frontend.graphs.storage import storage_of
 
 # Stands in for a size that depends on run-time values, in estimates of memory and time.
 _ESTIMATED_SIZE = 1024
 _KINDS = {"bool": (bool, torch.SymBool), "int": (int, torch.SymInt), "float": (float, torch.SymFloat)}
-
-
-def storage_of(example: Any) -> Any:
-    """Equal for tensors that share storage, and None for anything without one."""
-    while isinstance(example, torch.Tensor) and torch._C._functorch.is_functorch_wrapped_tensor(example):
-        example = torch._C._functorch.get_unwrapped(example)
-    if isinstance(example, torch.Tensor) and example.layout == torch.strided and not example.is_nested:
-        return example.untyped_storage()._cdata
-    return None
 
 
 def values_by_name(function: Graph, sizes: Mapping[sympy.Symbol, int]) -> dict[str, int]:

@@ -9,19 +9,19 @@ import torch
 from torch import fx
 
 from fusecut.dialects.dtypes import KERNEL_DTYPES
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph, signature
+from fusecut.dialects.ir import attributes as attr, graph, signature
 from fusecut.dialects.ir.expr import Expr
 from fusecut.dialects.ir.graph import Graph, Module, Value
 from fusecut.dialects.mlir.writer import is_literal
 from fusecut.dialects.target import Target
+from fusecut.frontend.graphs.joint_graph import backward_nodes, is_tangent, outputs_of
+from fusecut.frontend.graphs.sources import source_of
 from fusecut.frontend.importer import control_flow, eager_dropout, markers, mutating_calls
 from fusecut.frontend.importer.builder import Appender, in_schema_order, plain
 from fusecut.frontend.importer.decompose import Decomposer
 from fusecut.frontend.importer.fake_values import Examples
-from fusecut.frontend.importer.joint_graph import backward_nodes, is_tangent, outputs_of
 from fusecut.frontend.importer.reach import note_reach
-from fusecut.frontend.importer.sources import source_of
+from fusecut.frontend.torch_api.tensors import OperatorBase, OpOverload, disable_current_modes
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
@@ -135,7 +135,7 @@ class _Importer:
         found: Any = operator.attrgetter(node.target)(self.gm) if node.op == "get_attr" else None
         if type(found) is not torch.Tensor or found.dim() or found.is_meta or found.dtype not in KERNEL_DTYPES:
             return None
-        with torch.utils._python_dispatch._disable_current_modes():
+        with disable_current_modes():
             return found.item()
 
     def lookup(self, node: fx.Node) -> Any:
@@ -161,7 +161,7 @@ class _Importer:
             is_arithmetic = all(not isinstance(n.meta.get("val"), torch.Tensor) for n in node.all_input_nodes)
             if size is not None and (is_arithmetic or getattr(target, "namespace", None) == "aten"):
                 return size
-            if is_arithmetic and not isinstance(target, torch._ops.OperatorBase):
+            if is_arithmetic and not isinstance(target, OperatorBase):
                 return node
         if target is aten.lift_fresh_copy.default and (number := self.literal(node.args[0])) is not None:
             return self.builder.op(aten.full.default, [[], number, example.dtype, None, example.device, None], example)
@@ -179,7 +179,7 @@ class _Importer:
             return args[0]
         if target is aten.native_dropout.default and (results := self.eager_dropout(args, example)):
             return results
-        if isinstance(target, torch._ops.OpOverload):
+        if isinstance(target, OpOverload):
             # What a draw gives must not depend on its neighbours.
             alone = torch.Tag.nondeterministic_seeded not in target.tags and self.is_alone(node)
             return self.decomposer.emit(self.builder, target, args, kwargs, example, alone)

@@ -7,15 +7,14 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._higher_order_ops import auto_functionalize, triton_kernel_wrap
-from torch.utils import _pytree as pytree
 
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.aliasing import storage_root
 from fusecut.dialects.ir.graph import Value
 from fusecut.frontend.errors import Uncompilable
 from fusecut.frontend.importer.builder import Appender, strided_view
+from fusecut.frontend.torch_api.aot import auto_functionalize, triton_kernel_wrap
+from fusecut.frontend.torch_api.tensors import OpOverload, enable_python_dispatcher, pytree
 
 
 def emit(builder: Appender, target: Any, args: list[Any], kwargs: dict[str, Any], example: Any) -> Any:
@@ -32,7 +31,7 @@ def emit(builder: Appender, target: Any, args: list[Any], kwargs: dict[str, Any]
 
 
 def _is_plain_op(op: Any) -> bool:
-    return isinstance(op, torch._ops.OpOverload)
+    return isinstance(op, OpOverload)
 
 
 def _are_strided(bases: list[Any] | None) -> bool:

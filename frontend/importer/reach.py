@@ -8,11 +8,10 @@ from operator import or_
 from typing import Any
 
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import signature
+from fusecut.dialects.ir import attributes as attr, signature
 from fusecut.dialects.ir.graph import Graph, Node, Value
+from fusecut.frontend.torch_api.tensors import tree_leaves
 from fusecut.pipelines.analysis import tangents
 
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
 from fusecut.frontend.errors import Refused
-from fusecut.frontend.rewrites import modes
-from fusecut.frontend.rewrites.dynamo_graph import CHEAP, argument, example, is_plain, op_name
-from fusecut.frontend.rewrites.effects import Effects
+from fusecut.frontend.graphs import modes
+from fusecut.frontend.graphs.dynamo_graph import CHEAP, argument, example, is_plain, op_name
+from fusecut.frontend.graphs.effects import Effects
 from fusecut.frontend.rewrites.row_chains import path_from_linear, reduction_of
+from fusecut.frontend.torch_api.tensors import tree_leaves
 
 # What may follow the loss. Autocast changes none of these.
 _AFTER_THE_LOSS = frozenset(["add", "sub", "mul", "div", "truediv", "neg", "float", "to", "detach", "clone"])

@@ -14,26 +14,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses import FakeTensor
 
 from fusecut.dialects.tuning import Tuning
 from fusecut.frontend import record
 from fusecut.frontend.errors import Refused
-from fusecut.frontend.importer.sources import source_of
+from fusecut.frontend.graphs.dynamo_graph import argument, call, copy_of, erase_unused, example, hint, op_name
+from fusecut.frontend.graphs.effects import Effects
+from fusecut.frontend.graphs.sources import source_of
 from fusecut.frontend.labelled.head import Head, head_of, ignored_label, makers_of_labels
 from fusecut.frontend.rewrites.attention.reading import is_capturing
-from fusecut.frontend.rewrites.dynamo_graph import (
-    argument,
-    call,
-    copy_of,
-    erase_unused,
-    example,
-    hint,
-    op_name,
-)
-from fusecut.frontend.rewrites.effects import Effects
 from fusecut.frontend.rewrites.row_chains import CASTS, RESHAPES, large_losses
-from fusecut.frontend.torch_compat import with_own_code
+from fusecut.frontend.torch_api.dynamo import maybe_mark_dynamic
+from fusecut.frontend.torch_api.patches import with_own_code
+from fusecut.frontend.torch_api.tensors import FakeTensor
 
 Function = Callable[..., Any]
 SKIP_ROWS = "skip-rows"
@@ -137,7 +130,7 @@ class Split:
                     hidden = hidden[index]
                 chosen = hidden.flatten(0, -2).index_select(0, rows), labels.index_select(0, rows)
                 for each in chosen:
-                    torch._dynamo.maybe_mark_dynamic(each, 0)
+                    maybe_mark_dynamic(each, 0)
                 values += heads[size](*chosen, *others)
             return [values[position] for position in self.results]
 

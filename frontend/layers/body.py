@@ -10,19 +10,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._functorch._aot_autograd.descriptors import GradAOTOutput, PlainAOTInput, PlainAOTOutput, TangentAOTInput
-from torch._functorch.aot_autograd import aot_module_simplified
-from torch.utils._pytree import tree_leaves
 
 from fusecut.dialects.ir import graph as ir
-from fusecut.frontend.autograd import tracing
+from fusecut.frontend import tracing
+from fusecut.frontend.graphs.dynamo_graph import example, extent_of, is_plain
+from fusecut.frontend.graphs.joint_graph import backward_nodes, outputs_of
+from fusecut.frontend.graphs.storage import storage_of
 from fusecut.frontend.importer.builder import SPLITS
-from fusecut.frontend.importer.fake_values import storage_of
-from fusecut.frontend.importer.joint_graph import backward_nodes, outputs_of
 from fusecut.frontend.layers.stretches import Stretch
-from fusecut.frontend.rewrites.dynamo_graph import example, extent_of, is_plain
 from fusecut.frontend.rewrites.ties import tie_gradients
+from fusecut.frontend.torch_api.aot import (
+    GradAOTOutput,
+    PlainAOTInput,
+    PlainAOTOutput,
+    TangentAOTInput,
+    aot_module_simplified,
+)
+from fusecut.frontend.torch_api.tensors import enable_python_dispatcher, tree_leaves
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,12 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor, fx
 
+from fusecut.frontend.graphs import control_flow
+from fusecut.frontend.graphs.dynamo_graph import copy_of, example
 from fusecut.frontend.importer.markers import marker
 from fusecut.frontend.layers import body, stretches
 from fusecut.frontend.layers.body import Body, new_like
 from fusecut.frontend.layers.stretches import Stretch, described
-from fusecut.frontend.rewrites import control_flow
-from fusecut.frontend.rewrites.dynamo_graph import copy_of, example
 from fusecut.frontend.rewrites.ties import StandsForOps
 
 # Its name among the rewrites and passes that can be left out.

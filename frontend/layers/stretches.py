@@ -18,12 +18,13 @@ import torch
 from torch import fx
 
 from fusecut.frontend.cache.fingerprint import Fingerprint
-from fusecut.frontend.importer.fake_values import storage_of
-from fusecut.frontend.importer.sources import source_of
-from fusecut.frontend.rewrites import modes
-from fusecut.frontend.rewrites.dynamo_graph import bodies_of, example, hint, is_plain, same, with_bodies
-from fusecut.frontend.rewrites.effects import Effects, known_writes
-from fusecut.frontend.torch_compat import HOPS
+from fusecut.frontend.graphs import modes
+from fusecut.frontend.graphs.dynamo_graph import bodies_of, example, hint, is_plain, same, with_bodies
+from fusecut.frontend.graphs.effects import Effects, known_writes
+from fusecut.frontend.graphs.sources import source_of
+from fusecut.frontend.graphs.storage import storage_of
+from fusecut.frontend.torch_api.patches import HOPS
+from fusecut.frontend.torch_api.tensors import tree_leaves
 
 # In ops of Dynamo's graph: the least worth tracing apart, and the cost of that, of each call, and of each result.
 _MIN_OPS, _TRACE_COST, _CALL_COST, _RESULT_COST = 16, 60, 4, 2
@@ -108,7 +109,7 @@ def _is_repeatable(node: fx.Node) -> bool:
     if bodies := bodies_of(node):
         calls = (each for body in bodies for each in body.graph.nodes if each.op.startswith("call"))
         return node.target in _INLINED_BY_TRACING and all(map(_is_repeatable, calls))
-    for value in torch.utils._pytree.tree_leaves(example(node)):
+    for value in tree_leaves(example(node)):
         if isinstance(value, torch.SymFloat) or (value is not None and hint(value) is None):
             return False
         if isinstance(value, torch.Tensor) and not is_plain(value):

@@ -12,18 +12,11 @@ from torch import fx
 
 from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.errors import Refused
+from fusecut.frontend.graphs.dynamo_graph import argument, emit, erase_unused, example, is_plain, op_name
+from fusecut.frontend.graphs.effects import Effects
 from fusecut.frontend.rewrites import chunk_sizes
 from fusecut.frontend.rewrites.chunked_cross_entropy import linear_cross_entropy
 from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.dynamo_graph import (
-    argument,
-    emit,
-    erase_unused,
-    example,
-    is_plain,
-    op_name,
-)
-from fusecut.frontend.rewrites.effects import Effects
 from fusecut.frontend.rewrites.row_chains import large_losses, path_from_linear, reduction_of
 
 

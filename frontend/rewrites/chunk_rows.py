@@ -15,12 +15,13 @@ from torch import fx
 
 from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.errors import Refused
-from fusecut.frontend.importer.sources import source_of
-from fusecut.frontend.rewrites import chunk_sizes, modes
+from fusecut.frontend.graphs import modes
+from fusecut.frontend.graphs.dynamo_graph import argument, example, is_plain, op_name
+from fusecut.frontend.graphs.effects import Effects
+from fusecut.frontend.graphs.sources import source_of
+from fusecut.frontend.rewrites import chunk_sizes
 from fusecut.frontend.rewrites.chunked_chain import Chunked
 from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.dynamo_graph import argument, example, is_plain, op_name
-from fusecut.frontend.rewrites.effects import Effects
 from fusecut.frontend.rewrites.row_chains import Chain, chain_of, is_alike_for_all_rows
 
 

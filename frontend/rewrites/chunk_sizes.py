@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from fusecut.dialects.tuning import Tuning
-from fusecut.frontend.rewrites.dynamo_graph import hint
+from fusecut.frontend.graphs.dynamo_graph import hint
 
 
 def count(tuning: Tuning, logits: Tensor, itemsize: int, weight: Tensor | None = None) -> int:

@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, fx
 
 from fusecut.frontend.errors import Refused
+from fusecut.frontend.graphs.dynamo_graph import argument, example, op_name, same
 from fusecut.frontend.rewrites.chunk_sizes import sizes
-from fusecut.frontend.rewrites.dynamo_graph import argument, example, op_name, same
 from fusecut.frontend.rewrites.row_chains import ALONG_A_ROW, RESHAPES, Chain, is_by_row, is_total
-from fusecut.frontend.torch_compat import HOPS
+from fusecut.frontend.torch_api.patches import HOPS
+from fusecut.frontend.torch_api.tensors import enable_python_dispatcher
 
 _REDUCTION = {"cross_entropy": 6, "nll_loss": 6, "kl_div": 4}
 
@@ -28,7 +29,7 @@ class Chunked:
         # Each operand with the function that makes its chunks, and its argument in the body.
         self.arguments: dict[tuple, tuple[Callable[..., Iterable[Any]], fx.Node]] = {}
         first = chain.nodes[0]
-        with example(first).fake_mode, torch._dispatch.python.enable_python_dispatcher():
+        with example(first).fake_mode, enable_python_dispatcher():
             self.leading = reduce(getitem, chain.slices[first], example(first)).shape[:-1]
         for node in chain.nodes:
             self.copies[node] = self.copy(node)

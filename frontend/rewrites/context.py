@@ -10,7 +10,7 @@ from torch import fx
 
 from fusecut.dialects.target import Target
 from fusecut.dialects.tuning import Tuning
-from fusecut.frontend.importer.sources import source_of
+from fusecut.frontend.graphs.sources import source_of
 from fusecut.frontend.record import Refusal
 from fusecut.frontend.rewrites.attention.reading import MaskReading, Patterns
 from fusecut.pipelines.options import Options

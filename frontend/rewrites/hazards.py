@@ -10,21 +10,19 @@ from typing import Any
 
 import torch
 from torch import fx
-from torch._C._autograd import CreationMeta, _get_creation_meta
-from torch._dynamo.symbolic_convert import TensorifyState
 from torch.fx import GraphModule
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._pytree import tree_leaves
 
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.graph import Graph
 from fusecut.dialects.ir.layout import Layout
-from fusecut.frontend import torch_compat
 from fusecut.frontend.errors import Uncompilable
-from fusecut.frontend.importer.fake_values import storage_of
-from fusecut.frontend.rewrites.dynamo_graph import called, may_have_gaps, with_bodies
-from fusecut.frontend.rewrites.effects import IN_PLACE_OPERATORS, Effects, setting
-from fusecut.frontend.rewrites.overlap import overlap, span
+from fusecut.frontend.graphs.dynamo_graph import called, may_have_gaps, with_bodies
+from fusecut.frontend.graphs.effects import IN_PLACE_OPERATORS, Effects, setting
+from fusecut.frontend.graphs.storage import overlap, span, storage_of
+from fusecut.frontend.torch_api import patches
+from fusecut.frontend.torch_api.dynamo import TensorifyState
+from fusecut.frontend.torch_api.tensors import CreationMeta, get_creation_meta, tree_leaves
 
 _DETACHING = ("detach", "_get_data_attr")
 _ASSIGN_DATA = ("assign_data", "_lower_version_count_by_1", "shallow_copy_data_")
@@ -104,7 +102,7 @@ def check_returned_pieces(gm: GraphModule, written: Collection[int]) -> None:
     storages = {storage_of(node.meta.get("example_value")) for i, node in enumerate(placeholders) if i in written}
     for example in _strided_examples(gm.graph.find_nodes(op="output")[0].args):
         is_view = storage_of(example) in storages and example.requires_grad and example._is_view()
-        if is_view and _get_creation_meta(example) == CreationMeta.MULTI_OUTPUT_NODE:
+        if is_view and get_creation_meta(example) == CreationMeta.MULTI_OUTPUT_NODE:
             raise Uncompilable("it returns a piece of an input that it writes and that requires a gradient")
 
 
@@ -172,7 +170,7 @@ def with_dense_tangents(gm: GraphModule) -> AbstractContextManager[Any]:
         is_static = all(type(size) is int for size in (*example.shape, *example.stride()))
         layout = Layout(tuple(example.shape), example.stride(), example.dtype)
         if example.requires_grad and is_static and layout.overlaps_itself:
-            return torch_compat.with_contiguous_tangents()
+            return patches.with_contiguous_tangents()
     return nullcontext()
 
 

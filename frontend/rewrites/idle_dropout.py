@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch import fx
 
+from fusecut.frontend.graphs.dynamo_graph import SAME_STORAGE, example, with_bodies
 from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.dynamo_graph import SAME_STORAGE, example, with_bodies
 
 # For each op, the name of its switch and whether that is on by default.
 _SWITCHES = {

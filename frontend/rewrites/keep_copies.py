@@ -11,9 +11,9 @@ from __future__ import annotations
 import torch
 from torch import fx
 
-from fusecut.frontend.importer.fake_values import storage_of
+from fusecut.frontend.graphs.dynamo_graph import called, may_have_gaps
+from fusecut.frontend.graphs.storage import storage_of
 from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.dynamo_graph import called, may_have_gaps
 
 _RESHAPES = ("reshape", "reshape_as", "flatten", "ravel")
 

@@ -16,14 +16,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map
 
-from fusecut.frontend.importer.fake_values import storage_of
+from fusecut.frontend.graphs.dynamo_graph import argument, called, example, hint, in_order, is_plain, with_bodies
+from fusecut.frontend.graphs.storage import storage_of
 from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.dynamo_graph import argument, called, example, hint, in_order, is_plain, with_bodies
+from fusecut.frontend.torch_api.tensors import (
+    DisableTorchFunction,
+    disable_current_modes,
+    suggest_memory_format,
+    tree_leaves,
+    tree_map,
+)
 
 _KEEPING = ("copy_", "fill_", "zero_", "index_put_", "detach_", "requires_grad_", "set_", "resize_", "resize_as_")
 _KEEPING_TAGS = frozenset([torch.Tag.pointwise, torch.Tag.inplace_view, torch.Tag.nondeterministic_seeded])
@@ -84,7 +88,7 @@ def _in_eagers_order(op: Callable[..., Tensor]) -> Callable[..., Tensor]:
         tensors = [operand for operand in operands if isinstance(operand, Tensor)]
         if not any(map(_is_permuted, tensors)) or any(hint(size) is None for size in result.shape):
             return result
-        with _disable_current_modes(), torch._C.DisableTorchFunction():
+        with disable_current_modes(), DisableTorchFunction():
             small_args, small_kwargs = tree_map(_shrunk, (args, kwargs))
             order = op(*small_args, **small_kwargs).dim_order()
         return in_order(result, order)

@@ -9,6 +9,7 @@ from __future__ import annotations
 from torch import fx
 
 from fusecut.frontend import record
+from fusecut.frontend.graphs.dynamo_graph import copy_of, with_bodies
 from fusecut.frontend.rewrites import (
     chunk_loss,
     chunk_rows,
@@ -21,7 +22,6 @@ from fusecut.frontend.rewrites import (
 )
 from fusecut.frontend.rewrites.attention import attention, generate_attention
 from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.dynamo_graph import copy_of, with_bodies
 from fusecut.pipelines.dump import Dump
 
 _IN_ORDER = (

@@ -15,9 +15,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from fusecut.frontend.rewrites.attention.matching import has_candidates
-from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.dynamo_graph import (
+from fusecut.frontend.graphs.dynamo_graph import (
     SAME_STORAGE,
     call_on_examples,
     example,
@@ -25,7 +23,9 @@ from fusecut.frontend.rewrites.dynamo_graph import (
     op_name,
     same_strides,
 )
-from fusecut.frontend.rewrites.effects import Effects
+from fusecut.frontend.graphs.effects import Effects
+from fusecut.frontend.rewrites.attention.matching import has_candidates
+from fusecut.frontend.rewrites.context import Context
 
 _OUT_OF_PLACE: dict[Any, Any] = {f"{name}_": name for name in ("masked_fill", "add", "mul", "div", "tril", "triu")}
 _OUT_OF_PLACE |= {operator.iadd: operator.add, operator.imul: operator.mul, operator.itruediv: operator.truediv}

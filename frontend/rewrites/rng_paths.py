@@ -17,13 +17,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._guards import detect_fake_mode
 
+from fusecut.frontend.graphs.control_flow import CONTROL_FLOW, has_control_flow
+from fusecut.frontend.graphs.dynamo_graph import in_order
 from fusecut.frontend.importer.markers import ENTER, LEAVE, SITE, nothing
 from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.control_flow import CONTROL_FLOW, has_control_flow
-from fusecut.frontend.rewrites.dynamo_graph import in_order
-from fusecut.frontend.torch_compat import HOPS
+from fusecut.frontend.torch_api.dynamo import detect_fake_mode
+from fusecut.frontend.torch_api.patches import HOPS
 
 
 def run(gm: fx.GraphModule, context: Context) -> None:

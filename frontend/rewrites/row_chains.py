@@ -15,9 +15,9 @@ from torch import fx
 
 from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.errors import Refused
+from fusecut.frontend.graphs.dynamo_graph import ELEMENTWISE, argument, example, hint, is_plain, op_name, same
+from fusecut.frontend.graphs.effects import Effects
 from fusecut.frontend.rewrites import chunk_sizes
-from fusecut.frontend.rewrites.dynamo_graph import ELEMENTWISE, argument, example, hint, is_plain, op_name, same
-from fusecut.frontend.rewrites.effects import Effects
 
 RESHAPES = ("view", "reshape", "flatten")
 CASTS = ("float", "to", "contiguous")

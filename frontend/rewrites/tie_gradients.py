@@ -12,8 +12,8 @@ from __future__ import annotations
 
 from torch import fx
 
+from fusecut.frontend.graphs.dynamo_graph import example
 from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.dynamo_graph import example
 from fusecut.frontend.rewrites.ties import tie_gradients
 
 

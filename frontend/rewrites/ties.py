@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch._subclasses.functional_tensor import FunctionalTensor
 
 from fusecut.frontend.importer.markers import TIED
+from fusecut.frontend.torch_api.tensors import FunctionalTensor
 
 
 class StandsForOps(torch.autograd.Function):

@@ -7,10 +7,10 @@ from functools import cache
 
 from torch import Tensor, fx
 
-from fusecut.frontend.importer.sources import source_of
-from fusecut.frontend.rewrites.dynamo_graph import bodies_of, called, example, op_name, with_bodies
-from fusecut.frontend.rewrites.effects import NORMS_WITH_STATISTICS, Effects, known_writes, setting
-from fusecut.frontend.torch_compat import HOPS
+from fusecut.frontend.graphs.dynamo_graph import bodies_of, called, example, op_name, with_bodies
+from fusecut.frontend.graphs.effects import NORMS_WITH_STATISTICS, Effects, known_writes, setting
+from fusecut.frontend.graphs.sources import source_of
+from fusecut.frontend.torch_api.patches import HOPS
 
 # The ops that read only a tensor's description, or pass no gradient back to it.
 _WITHOUT_GRADIENT = ("size", "dim", "stride", "numel", "detach", "new_ones", "new_zeros", "zeros_like", "ones_like")

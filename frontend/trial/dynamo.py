@@ -16,8 +16,9 @@ from torch._dynamo import convert_frame, pgo, trace_rules, utils
 from torch._dynamo.eval_frame import OptimizedModule, innermost_backend, innermost_fn
 
 from fusecut.dialects.ir.graph import Source
-from fusecut.frontend import loss_only, torch_compat
+from fusecut.frontend import loss_only
 from fusecut.frontend.backend import backend
+from fusecut.frontend.torch_api import patches
 from fusecut.pipelines.options import with_mode
 
 _MAX_COMPILATIONS_OF_A_FRAME = 64
@@ -83,7 +84,7 @@ def compiled_afresh(
         return fn(*args, **kwargs)
 
     # Dynamo inlines the user's code into this function unless a graph breaks.
-    fresh = torch_compat.with_own_code(call)
+    fresh = patches.with_own_code(call)
     isolated = (
         {"isolate_recompiles": True} if "isolate_recompiles" in inspect.signature(torch.compile).parameters else {}
     )

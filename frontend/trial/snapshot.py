@@ -17,11 +17,18 @@ from typing import Any
 import numpy
 import torch
 from torch import Tensor, fx
-from torch._dynamo.source import is_from_global_source
-from torch._subclasses.fake_tensor import is_fake, unset_fake_temporarily
 from torch.nn.parameter import is_lazy
 
+from fusecut.frontend.torch_api.dynamo import is_from_global_source
+from fusecut.frontend.torch_api.tensors import (
+    DisableTorchFunctionSubclass,
+    get_sequence_nr,
+    is_fake,
+    unsafe_set_version_counter,
+    unset_fake_temporarily,
+)
 from fusecut.frontend.trial.places import Contents, Place, walk
+from fusecut.runtime.torch_api import DisableAutocast
 
 
 class Kept:
@@ -49,7 +56,7 @@ class Kept:
             with torch.inference_mode():
                 self.elements.copy_(self.before)
         if self.version is not None:
-            torch._C._autograd._unsafe_set_version_counter((tensor,), (self.version,))
+            unsafe_set_version_counter((tensor,), (self.version,))
         if self.is_leaf and tensor.is_leaf:
             tensor.requires_grad, tensor.grad = self.requires_grad, self.grad
         for key, hooks in self.hooks.items():
@@ -80,7 +87,7 @@ class _Writable(torch.autograd.Function):
 
 def _plain_data(tensor: Tensor) -> Tensor:
     if is_lazy(tensor):
-        with torch._C.DisableTorchFunctionSubclass():
+        with DisableTorchFunctionSubclass():
             return tensor.data
     return tensor.data
 
@@ -122,7 +129,7 @@ def _as_written(match: re.Match[str]) -> str:
 class Snapshot:
     def __init__(self, roots: Mapping[str, Any]) -> None:
         self.roots = roots
-        self.first_node = torch.autograd._get_sequence_nr()
+        self.first_node = get_sequence_nr()
         self.kept: dict[int, Kept] = {}
         self.names: dict[int, str] = {}
         # The tensor at the end of each way.
@@ -165,7 +172,7 @@ class Snapshot:
             if hasattr(node, "variable") and id(node.variable) not in own:
                 self.keep(node.variable)
         is_shared = any(node._sequence_nr() < self.first_node for node in nodes)
-        with torch._C._DisableAutocast():  # a training loop calls backward outside autocast
+        with DisableAutocast():  # a training loop calls backward outside autocast
             torch.autograd.backward(roots, tangents, retain_graph=is_shared)
 
     def named(self) -> list[Kept]:

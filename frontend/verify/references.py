@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map
 
 from fusecut.dialects.dtypes import HALVES
+from fusecut.frontend.torch_api.tensors import tree_map
 from fusecut.frontend.trial.snapshot import Snapshot
 
 _NARROW = (torch.float32, *HALVES)

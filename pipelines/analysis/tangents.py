@@ -7,8 +7,7 @@ from functools import reduce
 from operator import or_
 
 from fusecut.dialects import facts
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph, signature
+from fusecut.dialects.ir import attributes as attr, graph, signature
 from fusecut.dialects.ir.graph import Graph, Node, Value
 
 

@@ -12,8 +12,7 @@ and takes its own copy of each view that it reads through; views that others nee
 from __future__ import annotations
 
 from fusecut.dialects import facts
-from fusecut.dialects.ir import aliasing, graph
-from fusecut.dialects.ir import attributes as attr
+from fusecut.dialects.ir import aliasing, attributes as attr, graph
 from fusecut.dialects.ir.aliasing import storage_root
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value, remap
 from fusecut.dialects.target import Target

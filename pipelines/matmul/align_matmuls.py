@@ -17,8 +17,7 @@ import torch
 
 from fusecut.dialects import facts
 from fusecut.dialects.facts import Kind
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Module, Node
 from fusecut.dialects.ir.layout import Layout

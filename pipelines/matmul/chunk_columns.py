@@ -20,8 +20,7 @@ import torch
 
 from fusecut.dialects import facts
 from fusecut.dialects.facts import Kind
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.graph import Module, Node, Value, remap
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.matmul import is_plain as is_plain_matmul

@@ -13,8 +13,7 @@ from itertools import accumulate
 
 from fusecut.dialects import matmul
 from fusecut.dialects.builder import Builder
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr
+from fusecut.dialects.ir import attributes as attr, expr
 from fusecut.dialects.ir.graph import Module, Node
 from fusecut.pipelines.options import Options
 

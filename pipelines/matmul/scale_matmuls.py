@@ -14,8 +14,7 @@ from collections.abc import Sequence
 
 import torch
 
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.graph import Module, Node, Value
 from fusecut.dialects.ir.layout import Layout
 from fusecut.pipelines.matmul import sums

@@ -11,8 +11,7 @@ import torch
 from fusecut.codegen.backends import registry
 from fusecut.dialects import facts
 from fusecut.dialects.facts import Kind
-from fusecut.dialects.ir import aliasing, expr, graph, signature
-from fusecut.dialects.ir import attributes as attr
+from fusecut.dialects.ir import aliasing, attributes as attr, expr, graph, signature
 from fusecut.dialects.ir.aliasing import storage_root
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value
 from fusecut.dialects.target import Target

@@ -16,8 +16,7 @@ from typing import Any
 
 from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph, signature
+from fusecut.dialects.ir import attributes as attr, expr, graph, signature
 from fusecut.dialects.ir.aliasing import storage_root
 from fusecut.dialects.ir.expr import Expr
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value

@@ -15,8 +15,7 @@ from dataclasses import replace
 import torch
 
 from fusecut.dialects.dtypes import math_type
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph
+from fusecut.dialects.ir import attributes as attr, graph
 from fusecut.dialects.ir.graph import Module, Node, Value, remap
 from fusecut.dialects.ir.layout import Layout
 from fusecut.pipelines.analysis import rows

@@ -15,8 +15,7 @@ import torch
 
 from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph, signature
+from fusecut.dialects.ir import attributes as attr, graph, signature
 from fusecut.dialects.ir.graph import Graph, Module, Node, Source, Value
 from fusecut.dialects.ir.layout import Layout
 from fusecut.pipelines.analysis import tangents

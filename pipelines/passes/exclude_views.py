@@ -16,8 +16,7 @@ from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.facts import Kind
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph, signature
+from fusecut.dialects.ir import attributes as attr, expr, graph, signature
 from fusecut.dialects.ir.graph import Graph, Module, Node, overloads, remap
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.tuning import Tuning

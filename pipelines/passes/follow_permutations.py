@@ -16,8 +16,7 @@ import torch
 
 from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.graph import Module, Node, Value, overloads
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.tuning import Tuning

@@ -25,8 +25,7 @@ from fusecut.dialects.attention.problem import describe, marks_sizes, structure
 from fusecut.dialects.attention.scores import GRADIENT, KEY, QUERY, SCORE, ScoreElements
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.facts import Kind
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value
 from fusecut.dialects.ir.layout import Layout

@@ -9,8 +9,7 @@ Backward has no placeholder: where it replays a draw, the cut has saved the stat
 from __future__ import annotations
 
 from fusecut.dialects.builder import Builder
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph, signature
+from fusecut.dialects.ir import attributes as attr, graph, signature
 from fusecut.dialects.ir.graph import Module
 from fusecut.pipelines.options import Options
 

@@ -14,8 +14,7 @@ from dataclasses import replace
 import torch
 
 from fusecut.dialects.builder import Builder
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph
+from fusecut.dialects.ir import attributes as attr, graph
 from fusecut.dialects.ir.graph import Module, Node, Value
 from fusecut.dialects.ir.layout import Layout
 from fusecut.pipelines.options import Options

@@ -14,8 +14,7 @@ from typing import Any
 
 from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
-from fusecut.dialects.ir import aliasing, graph
-from fusecut.dialects.ir import attributes as attr
+from fusecut.dialects.ir import aliasing, attributes as attr, graph
 from fusecut.dialects.ir.graph import Module, Node, Value, leaves
 from fusecut.pipelines.options import Options
 

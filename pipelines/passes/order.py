@@ -16,8 +16,7 @@ from itertools import pairwise
 from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.facts import Kind
-from fusecut.dialects.ir import aliasing, graph, signature
-from fusecut.dialects.ir import attributes as attr
+from fusecut.dialects.ir import aliasing, attributes as attr, graph, signature
 from fusecut.dialects.ir.aliasing import storage_root
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value, leaves
 from fusecut.pipelines.options import Options

@@ -16,8 +16,7 @@ from itertools import accumulate
 
 from fusecut.codegen.backends import registry
 from fusecut.dialects.builder import Builder
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import graph, signature
+from fusecut.dialects.ir import attributes as attr, graph, signature
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value
 from fusecut.dialects.target import Target
 from fusecut.pipelines.options import Options

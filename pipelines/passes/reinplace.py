@@ -12,8 +12,7 @@ from __future__ import annotations
 
 from fusecut.dialects import matmul
 from fusecut.dialects.builder import Builder
-from fusecut.dialects.ir import aliasing, graph
-from fusecut.dialects.ir import attributes as attr
+from fusecut.dialects.ir import aliasing, attributes as attr, graph
 from fusecut.dialects.ir.aliasing import storage_root
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value, leaves
 from fusecut.dialects.loops import lowering

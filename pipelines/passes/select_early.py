@@ -19,8 +19,7 @@ import torch
 from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.facts import Kind
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr
+from fusecut.dialects.ir import attributes as attr, expr
 from fusecut.dialects.ir.graph import Module, Node, Value, remap
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.tuning import Tuning

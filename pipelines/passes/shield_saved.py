@@ -14,8 +14,7 @@ from __future__ import annotations
 import torch
 
 from fusecut.dialects import facts
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import signature
+from fusecut.dialects.ir import attributes as attr, signature
 from fusecut.dialects.ir.aliasing import storage_root
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value
 from fusecut.pipelines.options import Options

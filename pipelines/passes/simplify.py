@@ -19,8 +19,7 @@ from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.facts import Kind, library
-from fusecut.dialects.ir import aliasing, expr, graph, signature
-from fusecut.dialects.ir import attributes as attr
+from fusecut.dialects.ir import aliasing, attributes as attr, expr, graph, signature
 from fusecut.dialects.ir.aliasing import storage_root
 from fusecut.dialects.ir.graph import Module, Node, Value, frozen, leaves
 from fusecut.pipelines.options import Options

@@ -23,8 +23,7 @@ from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.dtypes import KERNEL_DTYPES
 from fusecut.dialects.facts import Kind, library, why_not_repeatable
-from fusecut.dialects.ir import aliasing, graph, signature
-from fusecut.dialects.ir import attributes as attr
+from fusecut.dialects.ir import aliasing, attributes as attr, graph, signature
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.ir.verify import InvalidIR

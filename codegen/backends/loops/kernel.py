@@ -17,8 +17,7 @@ from fusecut.codegen.backends.loops import launch
 from fusecut.codegen.backends.loops.cuda_threads import ALIGNMENT
 from fusecut.codegen.backends.loops.variants import Variant, make_variant, skew_symbol
 from fusecut.codegen.iree import compiler
-from fusecut.dialects.ir import attributes as attr
-from fusecut.dialects.ir import expr
+from fusecut.dialects.ir import attributes as attr, expr
 from fusecut.dialects.ir.graph import Node, Source
 from fusecut.dialects.loops import lowering
 from fusecut.dialects.loops.body import Body

@@ -10,18 +10,18 @@ from __future__ import annotations
 
 from collections import Counter
 
-import torch
 from torch import fx
 
 from fusecut.frontend.errors import Refused
+from fusecut.frontend.graphs.dynamo_graph import bodies_of, copy_of, hint
+from fusecut.frontend.graphs.effects import Effects
 from fusecut.frontend.rewrites.attention.choice import is_always_generated
 from fusecut.frontend.rewrites.attention.library_calls import Rewriter, chooses_kernels
 from fusecut.frontend.rewrites.attention.matching import Match, Refuse, find_given_masks, find_matches, has_candidates
 from fusecut.frontend.rewrites.attention.reading import MaskReading
 from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.dynamo_graph import bodies_of, copy_of, hint
-from fusecut.frontend.rewrites.effects import Effects
-from fusecut.frontend.torch_compat import HOPS
+from fusecut.frontend.torch_api.patches import HOPS
+from fusecut.frontend.torch_api.tensors import FakeTensor, unset_fake_temporarily
 
 
 def run(gm: fx.GraphModule, context: Context) -> None:
@@ -76,7 +76,7 @@ def _scopes(graph: fx.Graph, context: Context, refuse: Refuse) -> list[tuple[Eff
 def _read_masks(graph: fx.Graph, context: Context) -> None:
     """`graph` is a copy that no rewrite edits, whose ops make the masks again before later calls."""
     matches = [match for _, found in _scopes(graph, context, lambda node, reason: None) for match in found]
-    has_data = not any(isinstance(value, torch._subclasses.FakeTensor) for value in context.inputs)
+    has_data = not any(isinstance(value, FakeTensor) for value in context.inputs)
     context.masks = MaskReading([match.to_read for match in matches], context.has_variants and has_data, context.tuning)
-    with torch._subclasses.fake_tensor.unset_fake_temporarily():
+    with unset_fake_temporarily():
         context.patterns = context.masks.read([hint(value) for value in context.inputs])

@@ -13,10 +13,10 @@ from fusecut.codegen.backends.attention import schedule
 from fusecut.dialects.attention.ops import TILE
 from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.target import Target
+from fusecut.frontend.graphs.dynamo_graph import example, hint, same
 from fusecut.frontend.rewrites.attention.masks import Dependence, dependence, recipe
 from fusecut.frontend.rewrites.attention.matching import Match
 from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.dynamo_graph import example, hint, same
 
 # With fewer queries most of a tile would be idle.
 MIN_QUERIES = TILE

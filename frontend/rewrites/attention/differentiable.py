@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fusecut.dialects.attention import ops
-from fusecut.frontend.rewrites.dynamo_graph import hint
+from fusecut.frontend.graphs.dynamo_graph import hint
 
 _SEEDS = 1 << 62
 

@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from fusecut.frontend import torch_compat
-from fusecut.frontend.rewrites.dynamo_graph import same
-from fusecut.frontend.rewrites.effects import Effects
+from fusecut.frontend.graphs.dynamo_graph import same
+from fusecut.frontend.graphs.effects import Effects
+from fusecut.frontend.torch_api import patches
 
 _QUERY, _KEY = 2, 3
 
@@ -25,9 +25,9 @@ def flexible_scores(score_mod: fx.GraphModule, mask_mod: fx.GraphModule, count: 
     def modified_scores(scores: Tensor, scale: float, *captured: Any) -> Tensor:
         index = [torch.arange(size, device=scores.device) for size in scores.shape]
         with torch.autocast(scores.device.type, enabled=False):
-            kept = torch_compat.for_each_score(mask_mod, (), index, captured[count:])
+            kept = patches.for_each_score(mask_mod, (), index, captured[count:])
             mod, biases = _with_biases_as_arguments(score_mod, look_ups, captured[:count], scores.shape)
-            scores = torch_compat.for_each_score(mod, (*biases, scores * float(scale)), index, captured[:count])
+            scores = patches.for_each_score(mod, (*biases, scores * float(scale)), index, captured[:count])
             return torch.where(kept, scores.float(), -math.inf)
 
     return modified_scores

@@ -22,14 +22,7 @@ from fusecut.dialects.attention.ops import LOG2_E, TILE
 from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.target import Target
 from fusecut.frontend.errors import Refused
-from fusecut.frontend.importer.sources import source_of
-from fusecut.frontend.rewrites.attention import choice, differentiable, flex, written_out
-from fusecut.frontend.rewrites.attention.library_calls import chooses_kernels, laid_out_like, selected_kernel
-from fusecut.frontend.rewrites.attention.matching import OTHER_NUMBERS, Match, library_call
-from fusecut.frontend.rewrites.attention.repeatable import repeatable_attention
-from fusecut.frontend.rewrites.attention.repeated_heads import unrepeated
-from fusecut.frontend.rewrites.context import Context
-from fusecut.frontend.rewrites.dynamo_graph import (
+from fusecut.frontend.graphs.dynamo_graph import (
     bodies_of,
     called,
     emit,
@@ -41,8 +34,16 @@ from fusecut.frontend.rewrites.dynamo_graph import (
     same,
     with_bodies,
 )
-from fusecut.frontend.rewrites.effects import Effects
-from fusecut.frontend.torch_compat import HOPS
+from fusecut.frontend.graphs.effects import Effects
+from fusecut.frontend.graphs.sources import source_of
+from fusecut.frontend.rewrites.attention import choice, differentiable, flex, written_out
+from fusecut.frontend.rewrites.attention.library_calls import chooses_kernels, laid_out_like, selected_kernel
+from fusecut.frontend.rewrites.attention.matching import OTHER_NUMBERS, Match, library_call
+from fusecut.frontend.rewrites.attention.repeatable import repeatable_attention
+from fusecut.frontend.rewrites.attention.repeated_heads import unrepeated
+from fusecut.frontend.rewrites.context import Context
+from fusecut.frontend.torch_api.patches import HOPS
+from fusecut.frontend.torch_api.tensors import unset_fake_temporarily
 
 
 def run(gm: fx.GraphModule, context: Context) -> None:
@@ -264,7 +265,7 @@ def _cudnn_sees_dropped_keys(device: torch.device) -> bool:
     if torch.cuda.is_current_stream_capturing():
         raise Refused("it is compiled during a stream capture, in which eager's result cannot be asked for")
     with (
-        torch._subclasses.fake_tensor.unset_fake_temporarily(),
+        unset_fake_temporarily(),
         torch.nn.attention.sdpa_kernel(SDPBackend.CUDNN_ATTENTION),
     ):
         ones = torch.ones(1, 1, TILE, TILE, dtype=torch.float16, device=device)

@@ -17,12 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.errors import Refused
-from fusecut.frontend.importer.fake_values import storage_of
-from fusecut.frontend.rewrites.attention.masks import Pattern
-from fusecut.frontend.rewrites.attention.matching import OTHER_NUMBERS, Match, Refuse
-from fusecut.frontend.rewrites.attention.repeatable import repeatable_attention
-from fusecut.frontend.rewrites.attention.repeated_heads import unrepeated
-from fusecut.frontend.rewrites.dynamo_graph import (
+from fusecut.frontend.graphs.dynamo_graph import (
     call_on_examples,
     emit,
     erase_unused,
@@ -33,7 +28,13 @@ from fusecut.frontend.rewrites.dynamo_graph import (
     same,
     same_strides,
 )
-from fusecut.frontend.rewrites.effects import Effects
+from fusecut.frontend.graphs.effects import Effects
+from fusecut.frontend.graphs.storage import storage_of
+from fusecut.frontend.rewrites.attention.masks import Pattern
+from fusecut.frontend.rewrites.attention.matching import OTHER_NUMBERS, Match, Refuse
+from fusecut.frontend.rewrites.attention.repeatable import repeatable_attention
+from fusecut.frontend.rewrites.attention.repeated_heads import unrepeated
+from fusecut.frontend.torch_api.tensors import fused_sdp_choice, unset_fake_temporarily
 
 _RESHAPES = ("transpose", "permute", "reshape", "flatten", "squeeze", "contiguous")
 _ALL = slice(None)
@@ -276,13 +277,13 @@ def selected_kernel(match: Match) -> SDPBackend | None:
     def probe(like: Tensor, *shape: Any, dtype: torch.dtype = result.dtype) -> Tensor:
         return torch.empty(1, *map(hint, shape), dtype=dtype, device=result.device, requires_grad=like.requires_grad)
 
-    with torch._subclasses.fake_tensor.unset_fake_temporarily(), warnings.catch_warnings():
+    with unset_fake_temporarily(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         operands = [probe(x, x.shape[1], n, x.shape[3]) for x, n in ((query, rows), (key, columns), (value, columns))]
         mask = None if match.applied is None else probe(example(match.applied), 1, rows, columns)
         dropout, is_causal = hint(example(match.dropout)), bool(hint(example(match.is_causal)))
         try:
-            return SDPBackend(torch._fused_sdp_choice(*operands, mask, dropout, is_causal, enable_gqa=match.enable_gqa))
+            return SDPBackend(fused_sdp_choice(*operands, mask, dropout, is_causal, enable_gqa=match.enable_gqa))
         except RuntimeError:
             return None
 

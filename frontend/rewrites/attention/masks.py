@@ -13,7 +13,7 @@ from torch import Tensor, fx
 
 from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.tuning import Tuning
-from fusecut.frontend.rewrites.dynamo_graph import (
+from fusecut.frontend.graphs.dynamo_graph import (
     CHEAP,
     ELEMENTWISE,
     call,
@@ -24,7 +24,7 @@ from fusecut.frontend.rewrites.dynamo_graph import (
     op_name,
     same,
 )
-from fusecut.frontend.rewrites.effects import Effects
+from fusecut.frontend.graphs.effects import Effects
 
 # An added score this low leaves a key no weight. It is -1e9, the usual stand-in for -inf, as bfloat16 rounds it.
 _DROPPED = -9.9e8

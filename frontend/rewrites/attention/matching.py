@@ -13,11 +13,11 @@ import torch
 from torch import fx
 
 from fusecut.frontend.errors import Refused
-from fusecut.frontend.importer.sources import source_of
+from fusecut.frontend.graphs.dynamo_graph import argument, called, example, hint, is_plain, op_name, same
+from fusecut.frontend.graphs.effects import Effects
+from fusecut.frontend.graphs.sources import source_of
 from fusecut.frontend.rewrites.attention.masks import Mask, drops, recipe, why_unreadable
 from fusecut.frontend.rewrites.attention.reading import ToRead
-from fusecut.frontend.rewrites.dynamo_graph import argument, called, example, hint, is_plain, op_name, same
-from fusecut.frontend.rewrites.effects import Effects
 
 _MATMULS = ("matmul", "bmm")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")

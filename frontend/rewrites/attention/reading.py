@@ -13,6 +13,7 @@ import torch
 
 from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.rewrites.attention.masks import Dependence, Mask, Pattern, Reader, dependence, recipe
+from fusecut.runtime.torch_api import is_in_backward, saved_tensor_hooks
 
 Patterns = tuple[Pattern, ...]
 
@@ -92,6 +93,6 @@ class MaskReading:
         """
         if any(attention.keeps_eagers_kernel for attention in self.attentions):
             return True
-        if torch._C._autograd._top_saved_tensors_default_hooks(True) or torch._C._current_graph_task_id() != -1:
+        if saved_tensor_hooks() or is_in_backward():
             return True
         return not torch.is_grad_enabled() and any(attention.has_dropout for attention in self.attentions)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from torch import fx
 
 from fusecut.frontend.errors import Refused
-from fusecut.frontend.rewrites.dynamo_graph import argument, example, is_plain, op_name, same
-from fusecut.frontend.rewrites.effects import Effects, known_writes
+from fusecut.frontend.graphs.dynamo_graph import argument, example, is_plain, op_name, same
+from fusecut.frontend.graphs.effects import Effects, known_writes
 
 _ALL = slice(None)
 

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from torch import fx
 
 from fusecut.frontend.errors import Refused
-from fusecut.frontend.rewrites.dynamo_graph import ELEMENTWISE, argument, called, example, hint, is_plain, op_name, same
-from fusecut.frontend.rewrites.effects import Effects
+from fusecut.frontend.graphs.dynamo_graph import ELEMENTWISE, argument, called, example, hint, is_plain, op_name, same
+from fusecut.frontend.graphs.effects import Effects
 
 MATMULS = ("matmul", "bmm", "baddbmm", "einsum")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")

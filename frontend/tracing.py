@@ -6,26 +6,25 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
-from torch._dynamo.backends.common import aot_autograd
-from torch._dynamo.exc import RestartAnalysis
-from torch._guards import detect_fake_mode
 from torch.fx import GraphModule
 
-from fusecut.frontend import torch_compat
+from fusecut.frontend.graphs import control_flow
+from fusecut.frontend.graphs.dynamo_graph import copy_of
+from fusecut.frontend.graphs.joint_graph import is_tangent
 from fusecut.frontend.importer.control_flow import MustInline
 from fusecut.frontend.importer.fake_values import Examples
-from fusecut.frontend.importer.joint_graph import is_tangent
-from fusecut.frontend.rewrites import control_flow
-from fusecut.frontend.rewrites.dynamo_graph import copy_of
+from fusecut.frontend.torch_api import patches
+from fusecut.frontend.torch_api.aot import aot_autograd
+from fusecut.frontend.torch_api.dynamo import RestartAnalysis, detect_fake_mode
 
 
 def trace(gm: GraphModule, run_aot_autograd: Callable[[], Any]) -> Any:
     """If a region of `gm` cannot be a function, a second try finds them all inlined."""
     with (
-        torch_compat.keeping_unused_random_ops(),
-        torch_compat.marked_as_compiling(),
-        torch_compat.backward_without_autocast(),
-        torch_compat.tracing_control_flow() if control_flow.has_control_flow(gm) else nullcontext(),
+        patches.keeping_unused_random_ops(),
+        patches.marked_as_compiling(),
+        patches.backward_without_autocast(),
+        patches.tracing_control_flow() if control_flow.has_control_flow(gm) else nullcontext(),
     ):
         control_flow.inline_regions(gm, control_flow.has_separate_results)
         try:

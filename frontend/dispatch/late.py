@@ -7,12 +7,11 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx
-from torch._guards import CompileContext, TracingContext, compile_context, tracing
 
-from fusecut.frontend import torch_compat
 from fusecut.frontend.rewrites.attention.masks import size_symbols
+from fusecut.frontend.torch_api import patches
+from fusecut.frontend.torch_api.dynamo import CompileContext, RestartAnalysis, TracingContext, compile_context, tracing
 
 Compiled = Callable[..., Any]
 
@@ -46,10 +45,10 @@ class LateCompiler:
             with (
                 compile_context(self.compile_context),
                 tracing(self.context),
-                torch_compat.without_saved_tensor_hooks(),
+                patches.without_saved_tensor_hooks(),
             ):
                 compiled = make(self.inputs)
-        except torch._dynamo.exc.RestartAnalysis:
+        except RestartAnalysis:
             return self._uncompiled
         finally:
             self.shape_env.frozen = was_frozen

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import fx
+
+from fusecut.frontend.torch_api.tensors import tree_leaves
 
 
 def is_tangent(node: fx.Node) -> bool:
@@ -13,7 +14,7 @@ def is_tangent(node: fx.Node) -> bool:
 
 
 def outputs_of(gm: fx.GraphModule) -> list[Any]:
-    return torch.utils._pytree.tree_leaves(gm.graph.find_nodes(op="output")[0].args)
+    return tree_leaves(gm.graph.find_nodes(op="output")[0].args)
 
 
 def backward_nodes(gm: fx.GraphModule, results: list[Any], tangents: list[fx.Node]) -> set[fx.Node]:

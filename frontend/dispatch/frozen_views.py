@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, fx
-from torch._C._autograd import CreationMeta, _get_creation_meta
+from torch import Tensor
 
-from fusecut.frontend.importer.joint_graph import outputs_of
-from fusecut.frontend.rewrites.dynamo_graph import example
+from fusecut.frontend.dispatch.compilation import Compilation
+from fusecut.frontend.dispatch.late import Compiled
+from fusecut.frontend.graphs.dynamo_graph import example
+from fusecut.frontend.graphs.joint_graph import outputs_of
+from fusecut.frontend.torch_api.tensors import CreationMeta, get_creation_meta
 
 
 def _is_frozen(value: Any) -> bool:
     is_view = isinstance(value, Tensor) and value.requires_grad and value._is_view()
-    return is_view and _get_creation_meta(value) == CreationMeta.NO_GRAD_MODE and value.is_leaf
+    return is_view and get_creation_meta(value) == CreationMeta.NO_GRAD_MODE and value.is_leaf
 
 
-def kept_frozen(compiled: Callable[..., Any], gm: fx.GraphModule) -> Callable[..., Any]:
+def around(compiled: Compiled, compilation: Compilation) -> Compiled:
     """AOTAutograd makes such a view again in the caller's grad mode, or detaches it."""
-    positions = [position for position, result in enumerate(outputs_of(gm)) if _is_frozen(example(result))]
+    positions = [position for position, result in enumerate(outputs_of(compilation.gm)) if _is_frozen(example(result))]
 
     def run(*args: Any) -> Any:
         results = list(compiled(*args))

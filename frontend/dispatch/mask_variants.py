@@ -6,11 +6,22 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from fusecut.frontend.autograd.late import Compiled, LateCompiler
+from fusecut.frontend.dispatch.compilation import Compilation
+from fusecut.frontend.dispatch.late import Compiled, LateCompiler
 from fusecut.frontend.rewrites.attention.reading import MaskReading, Patterns
+from fusecut.frontend.torch_api import patches
 
 
-class Variants:
+def around(compiled: Compiled, compilation: Compilation) -> Compiled:
+    context, masks = compilation.context, compilation.context.masks
+    if not masks or not masks.can_change or compiled is compilation.uncompiled:
+        return compiled
+    with patches.without_saved_tensor_hooks():
+        late = LateCompiler(compilation.gm, compilation.uncompiled, context.inputs)
+    return _Variants(late, masks, {context.patterns: compiled}, partial(compilation.late_variant, masks))
+
+
+class _Variants:
     def __init__(
         self,
         late: LateCompiler,

@@ -8,7 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx._lazy_graph_module import _LazyGraphModule
+
+from fusecut.frontend.torch_api.dynamo import LazyGraphModule
+from fusecut.frontend.torch_api.tensors import FakeTensor, enable_python_dispatcher
 
 _TORCH_MODULES = ("torch", "torch.nn.functional", "torch.functional", "torch._C._nn", "_operator", "math")
 
@@ -57,7 +59,7 @@ def argument(node: fx.Node, position: int, name: str, default: Any = None) -> An
 
 def is_plain(value: Any) -> bool:
     """Whether an example is an ordinary strided tensor, whose sizes do not depend on data."""
-    if not isinstance(value, torch._subclasses.FakeTensor) or value.layout != torch.strided or value.is_nested:
+    if not isinstance(value, FakeTensor) or value.layout != torch.strided or value.is_nested:
         return False
     return all(hint(size) is not None for size in value.shape)
 
@@ -90,7 +92,7 @@ def call_on_examples(node: fx.Node, instead: Mapping[fx.Node, Any] | None = None
     tensors = [value for value in map(example, node.all_input_nodes) if is_plain(value)]
     if not tensors:
         return call(node, example)
-    with tensors[0].fake_mode, torch._dispatch.python.enable_python_dispatcher(), torch.enable_grad():
+    with tensors[0].fake_mode, enable_python_dispatcher(), torch.enable_grad():
         return call(node, lambda operand: (instead or {}).get(operand, example(operand)))
 
 
@@ -145,7 +147,7 @@ def copy_of(module: fx.GraphModule, made: dict[fx.GraphModule, fx.GraphModule] |
         copies[node].name = node.name
         if hasattr(node, "_dynamo_source"):
             copies[node]._dynamo_source = node._dynamo_source
-    kind = _LazyGraphModule if isinstance(module, _LazyGraphModule) else fx.GraphModule
+    kind = LazyGraphModule if isinstance(module, LazyGraphModule) else fx.GraphModule
     copy = made[module] = kind(module, graph)
     copy.meta.update(module.meta)
     for name in vars(module).keys() - vars(copy).keys() - {"forward"}:

@@ -8,25 +8,51 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.nn.attention import _cur_sdpa_kernel_backends, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
+from fusecut.frontend import record
 from fusecut.frontend.autograd.batched import is_batched
+from fusecut.frontend.dispatch.compilation import FIRST_ORDER, Compilation
+from fusecut.frontend.dispatch.late import Compiled
 from fusecut.frontend.errors import Uncompilable
-from fusecut.frontend.importer.fake_values import storage_of
-from fusecut.frontend.importer.joint_graph import outputs_of
-from fusecut.frontend.rewrites.dynamo_graph import example, state_of, with_bodies
-from fusecut.frontend.torch_compat import HOPS, with_own_code
+from fusecut.frontend.graphs import control_flow
+from fusecut.frontend.graphs.dynamo_graph import copy_of, example, state_of, with_bodies
+from fusecut.frontend.graphs.joint_graph import outputs_of
+from fusecut.frontend.graphs.storage import storage_of
+from fusecut.frontend.rewrites.context import Context
+from fusecut.frontend.rewrites.pipeline import rewritten
+from fusecut.frontend.torch_api.patches import HOPS, with_own_code
+from fusecut.frontend.torch_api.tensors import cur_sdpa_kernel_backends, will_engine_execute_node
+from fusecut.pipelines.dump import Dump
 from fusecut.runtime.rng import generator_of
+from fusecut.runtime.torch_api import keeps_graph
 
 Function = Callable[..., Any]
 
 
-def check(gm: fx.GraphModule, written: Collection[int]) -> None:
+def around(compiled: Compiled, compilation: Compilation) -> Compiled:
+    if not compilation.options.double_backward or not compilation.has_backward:
+        return compiled
+    try:
+        _check(compilation.gm, compilation.written)
+    except Uncompilable as refusal:
+        record.uncompiled(str(refusal))
+        return compilation.uncompiled
+    plain = replace(compilation.options, without=FIRST_ORDER)
+    control_flow.inline_regions(gm := copy_of(compilation.gm))
+    gm = rewritten(gm, Context(plain, compilation.context.inputs, compilation.target, has_variants=False), Dump(None))
+    compile_ = partial(torch.compile, backend=compilation.backend, fullgraph=True)
+    return Differentiable(compiled, gm, compilation.written, compilation.drawing, compile_)
+
+
+def _check(gm: fx.GraphModule, written: Collection[int]) -> None:
     """Raises Uncompilable where a new autograd node around the call would lose what eager's history has."""
     inputs = list(map(example, gm.graph.find_nodes(op="placeholder")))
     results = [each for each in map(example, outputs_of(gm)) if isinstance(each, Tensor)]
@@ -62,7 +88,7 @@ class Differentiable:
         self.first_order, self.gm, self.written = first_order, gm, tuple(written)
         self.drawing, self.compile = drawing, compile_
         autocasts = [(kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)) for kind in _DEVICES]
-        self.modes = autocasts, _cur_sdpa_kernel_backends(with_priority=True)
+        self.modes = autocasts, cur_sdpa_kernel_backends(with_priority=True)
         self.compiled: dict[tuple, Function] = {}
 
     def __call__(self, *args: Any) -> Any:
@@ -126,7 +152,7 @@ def _drawing_from(states: dict[torch.Generator, Tensor]) -> Iterator[None]:
 def _is_wanted(node: Any) -> bool:
     """Whether this backward needs the gradient that goes to `node`."""
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)
+        return node is not None and will_engine_execute_node(node)
     except RuntimeError:  # raised for a leaf that `autograd.grad` is asked for
         return True
 
@@ -169,7 +195,7 @@ class _Node(torch.autograd.Function):
                 found = gradients(*(saved.get(*each) for each in enumerate(ctx.others)), *given)
         elif used and wanted:
             roots, ends = [ctx.edges[number] for number in used], [ctx.leaves[at] for at in wanted]
-            keeps = torch._C._autograd._get_current_graph_task_keep_graph()
+            keeps = keeps_graph()
             found = torch.autograd.grad(roots, ends, given, retain_graph=keeps, allow_unused=True)
             if not keeps:
                 ctx.leaves = ctx.edges = None

@@ -13,10 +13,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves
 
-from fusecut.frontend.importer.fake_values import storage_of
-from fusecut.frontend.rewrites.dynamo_graph import SAME_STORAGE, bodies_of, example, op_name
+from fusecut.frontend.graphs.dynamo_graph import SAME_STORAGE, bodies_of, example, op_name
+from fusecut.frontend.graphs.storage import storage_of
+from fusecut.frontend.torch_api.tensors import (
+    OpOverload,
+    OpOverloadPacket,
+    get_unwrapped,
+    is_functorch_wrapped_tensor,
+    tree_leaves,
+)
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow and or xor lshift rshift matmul".split()  # noqa: SIM905
 IN_PLACE_OPERATORS = frozenset(form.format(name) for name in _ARITHMETIC for form in ("i{}", "__i{}__"))
@@ -38,7 +44,7 @@ def known_writes(node: fx.Node) -> list[fx.Node] | None:
     """The operands that an op writes. None if that is not known."""
     if node.op in ("placeholder", "get_attr", "output") or node.target is getattr:
         return []
-    if isinstance(node.target, torch._ops.OpOverload | torch._ops.OpOverloadPacket):
+    if isinstance(node.target, OpOverload | OpOverloadPacket):
         packet = getattr(node.target, "overloadpacket", node.target)
         return None if _may_mutate(packet, with_out=True) or packet.__name__ in NORMS_WITH_STATISTICS else []
     if bodies := bodies_of(node):
@@ -145,9 +151,9 @@ def _tensors(nodes: Iterable[fx.Node]) -> list[Tensor]:
     """The examples of these nodes, and the tensors inside any subclass among them."""
     found = [leaf for node in nodes for leaf in tree_leaves(example(node)) if isinstance(leaf, Tensor)]
     for tensor in found:
-        if torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-            found.append(torch._C._functorch.get_unwrapped(tensor))
+        if is_functorch_wrapped_tensor(tensor):
+            found.append(get_unwrapped(tensor))
         elif hasattr(tensor, "__tensor_flatten__"):
             inner = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
             found += [each for each in inner if isinstance(each, Tensor)]
-    return [tensor for tensor in found if not torch._C._functorch.is_functorch_wrapped_tensor(tensor)]
+    return [tensor for tensor in found if not is_functorch_wrapped_tensor(tensor)]

@@ -10,9 +10,9 @@ from typing import Any
 import sympy
 
 from fusecut.dialects.ir.graph import Module
-from fusecut.frontend.autograd.late import Compiled, LateCompiler
+from fusecut.frontend.dispatch.late import Compiled, LateCompiler
+from fusecut.frontend.graphs.dynamo_graph import hint
 from fusecut.frontend.importer.fake_values import values_by_name
-from fusecut.frontend.rewrites.dynamo_graph import hint
 from fusecut.pipelines.analysis import peak_memory
 from fusecut.pipelines.budget import BudgetError
 

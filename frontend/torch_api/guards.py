@@ -10,7 +10,7 @@ from torch._dynamo.guards import GuardBuilder, _get_closure_vars
 from torch._dynamo.source import GlobalStateSource, TypeSource
 from torch._guards import Guard, Source, TracingContext
 
-from fusecut.frontend.torch_compat import release
+from fusecut.frontend.torch_api.patches import release
 
 
 def guard_dual_level() -> None:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from fusecut.frontend.rewrites.dynamo_graph import example, with_bodies
-from fusecut.frontend.torch_compat import HOPS
+from fusecut.frontend.graphs.dynamo_graph import example, with_bodies
+from fusecut.frontend.torch_api.patches import HOPS
 
 CONTROL_FLOW = (HOPS.invoke_subgraph, HOPS.cond, HOPS.while_loop)
 

@@ -7,14 +7,16 @@ came before the collective would silently get no gradient. Here they are unwrapp
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._guards import TracingContext
 
 from fusecut.frontend import record
+from fusecut.frontend.dispatch.compilation import Compilation
+from fusecut.frontend.dispatch.late import Compiled
+from fusecut.frontend.torch_api.dynamo import TracingContext
 
 
 class _Wait(torch.autograd.Function):
@@ -33,10 +35,6 @@ def _is_pending(value: Any) -> bool:
     return collectives is not None and isinstance(value, collectives.AsyncCollectiveTensor)
 
 
-def positions(inputs: Sequence[Any]) -> list[int]:
-    return [position for position, each in enumerate(inputs) if _is_pending(each) and each.requires_grad]
-
-
 def _awaited(args: Sequence[Any], pending: Collection[int]) -> list[Any]:
     waited = list(args)
     with torch.enable_grad():  # the graph may switch it on
@@ -46,19 +44,18 @@ def _awaited(args: Sequence[Any], pending: Collection[int]) -> list[Any]:
     return waited
 
 
-def examples(inputs: Sequence[Any], pending: Collection[int]) -> list[Any]:
-    """The inputs to compile for. Those that are unwrapped keep the symbolic sizes that Dynamo gave them."""
+def unwrapped(inputs: Sequence[Any]) -> tuple[list[Any], list[int]]:
+    """The inputs to compile for, and the positions of the pending ones. Those keep the symbolic sizes that they had."""
+    pending = [position for position, each in enumerate(inputs) if _is_pending(each) and each.requires_grad]
     waited, context = _awaited(inputs, pending), TracingContext.try_get()
     for position in pending:
         if context and (symbolic := context.tensor_to_context.get(inputs[position].elem)):
             context.tensor_to_context[waited[position]] = symbolic
-    return waited
+    return waited, pending
 
 
-def awaiting(
-    compiled: Callable[..., Any], uncompiled: Callable[..., Any], pending: Collection[int], written: Collection[int]
-) -> Callable[..., Any]:
-    if any(position in written for position in pending):
+def around(compiled: Compiled, compilation: Compilation) -> Compiled:
+    if compilation.written.intersection(pending := compilation.pending):
         record.uncompiled("it writes the result of an asynchronous collective, which has a gradient")
-        return uncompiled
+        return compilation.uncompiled
     return (lambda *args: compiled(*_awaited(args, pending))) if pending else compiled

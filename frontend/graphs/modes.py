@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import fx
 
-from fusecut.frontend.rewrites.dynamo_graph import called, example
+from fusecut.frontend.graphs.dynamo_graph import called, example
 
 _SWITCHES = ("_set_grad_enabled", "_enter_autocast", "_exit_autocast")
 _HARMLESS = ("_log_api_usage_once", "lazy_load_decompositions")

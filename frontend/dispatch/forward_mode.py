@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from fusecut.frontend import guards, record
+from fusecut.frontend import record
+from fusecut.frontend.dispatch.compilation import Compilation
+from fusecut.frontend.dispatch.late import Compiled
+from fusecut.frontend.torch_api import guards
 
 HAS_TANGENT = "an input has a forward-mode tangent"
 
 
-def guarded_against_tangents(compiled: Callable[..., Any], uncompiled: Callable[..., Any]) -> Callable[..., Any]:
+def around(compiled: Compiled, compilation: Compilation) -> Compiled:
     """Only what is compiled inside a `dual_level` checks its inputs. Entering one compiles the graph again."""
     guards.guard_dual_level()
     if forward_ad._current_level < 0:
@@ -22,7 +24,7 @@ def guarded_against_tangents(compiled: Callable[..., Any], uncompiled: Callable[
     def run(*args: Any) -> Any:
         if any(isinstance(arg, Tensor) and forward_ad.unpack_dual(arg).tangent is not None for arg in args):
             record.uncompiled(HAS_TANGENT)
-            return uncompiled(*args)
+            return compilation.uncompiled(*args)
         return compiled(*args)
 
     return run

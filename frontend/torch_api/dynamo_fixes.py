@@ -19,7 +19,6 @@ from torch._dynamo.variables import higher_order_ops
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 
 from fusecut.frontend import record
-from fusecut.frontend.rewrites.dynamo_graph import called, with_bodies
 
 _UNDER_A_TRANSFORM = "it calls a custom `autograd.Function` under a `torch.func` transform"
 
@@ -68,20 +67,6 @@ def _apply_custom_function(apply: Callable[..., Any], *args: Any, **kwargs: Any)
             hints=["Mark the class with `torch.compiler.allow_in_graph`, if it depends only on its arguments"],
         )
     return apply(*args, **kwargs)
-
-
-def assign_data(tensor: torch.Tensor, data: torch.Tensor) -> torch.Tensor:
-    tensor.data = data
-    return tensor
-
-
-def restore_data_assignments(gm: fx.GraphModule) -> None:
-    """Dynamo writes `tensor.data = ...` as `set_`, after which the tensor's earlier uses give it no gradient."""
-    for module in with_bodies(gm):
-        for node in [node for node in module.graph.nodes if called(node) == "_lower_version_count_by_1"]:
-            node.args[0].target = assign_data
-            module.graph.erase_node(node)
-            module.recompile()
 
 
 @cache

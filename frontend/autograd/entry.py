@@ -6,12 +6,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from torch._dynamo.exc import TensorifyScalarRestartAnalysis
-from torch._dynamo.symbolic_convert import TensorifyState
-
 from fusecut.frontend.autograd.executable import Optimized
 from fusecut.frontend.autograd.wrappers import Wrappers
 from fusecut.frontend.errors import NotCached
+from fusecut.frontend.torch_api.dynamo import TensorifyScalarRestartAnalysis, TensorifyState
 
 
 @dataclass(frozen=True)

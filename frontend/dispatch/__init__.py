@@ -1,0 +1,1 @@
+"""What runs around each call of a compiled graph, and chooses between its compiled forms and eager."""
