@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import torch
 
-from fusecut.codegen.backends.loops.cpu_math import CpuArithmetic
 from fusecut.codegen.backends.loops.cpu_schedule import CpuPrimitives
-from fusecut.codegen.backends.loops.cuda_threads import CudaPrimitives
 from fusecut.codegen.backends.loops.variants import CUDA, GENERATORS
+from fusecut.codegen.kernel.cpu_math import CpuArithmetic
+from fusecut.codegen.kernel.cuda_threads import CudaPrimitives
 from fusecut.dialects.target import H100, Target, assuming
 
 _SHARED_BYTES = 48 * 1024

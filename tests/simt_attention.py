@@ -1,13 +1,13 @@
-"""Runs the `mma.sync` schedules of attention on the emulator, with each of their instructions written out in loops."""
+"""Runs the `mma.sync` schedules of tiles on the emulator, with each of their instructions written out in loops."""
 
 from contextlib import contextmanager
 from dataclasses import replace
 
 import torch
 
-from fusecut.codegen.backends.attention.mma import Mma
 from fusecut.codegen.backends.attention.schedule import CORES
-from fusecut.codegen.backends.loops.memory import element_of
+from fusecut.codegen.kernel.memory import element_of
+from fusecut.codegen.tiles.mma import Mma
 from fusecut.dialects.target import Target, assuming
 from tests.simt import EMULATED, EmulatedPrimitives
 
@@ -109,7 +109,7 @@ class EmulatedMma(EmulatedPrimitives, Mma):
 
         return self._exchange([[address] for address in addresses], load, "i32")
 
-    def multiply(self, products):
+    def multiply(self, fragments):
         b = self.builder
 
         def dot(word):
@@ -124,8 +124,8 @@ class EmulatedMma(EmulatedPrimitives, Mma):
             terms = (b.arith("mulf", row, column) for row in rows for column in columns)
             return [b.across_lanes(each, lambda x, y: b.arith("addf", x, y)) for each in terms]
 
-        parts = self._exchange([[*each.left, *each.right] for each in products], dot, "f32")
-        return [[b.arith("addf", *pair) for pair in zip(each.sums, part)] for each, part in zip(products, parts)]
+        parts = self._exchange([[*each.left, *each.right] for each in fragments], dot, "f32")
+        return [[b.arith("addf", *pair) for pair in zip(each.sums, part)] for each, part in zip(fragments, parts)]
 
 
 CORES["emulated"] = EmulatedMma

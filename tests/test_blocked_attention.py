@@ -13,7 +13,7 @@ from fusecut.pipelines.options import Options
 from sweeps import attention as sweep
 from tests.support import check, noise, observing
 
-pytestmark = pytest.mark.filterwarnings("error::fusecut.codegen.backends.loops.kernel.KernelWarning")
+pytestmark = pytest.mark.filterwarnings("error::fusecut.codegen.kernel.kernel.KernelWarning")
 FORWARD = "fusecut_attention_forward_block"
 
 

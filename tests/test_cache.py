@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from fusecut.codegen.backends.loops import launch
 from fusecut.codegen.iree import compiler
+from fusecut.codegen.kernel import launch
 from fusecut.runtime import cache
 
 

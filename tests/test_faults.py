@@ -17,8 +17,8 @@ import pytest
 import torch
 
 import fusecut
-from fusecut.codegen.backends.loops import kernel, launch
 from fusecut.codegen.iree import compiler
+from fusecut.codegen.kernel import kernel, launch
 from fusecut.frontend.rewrites import keep_strides
 from fusecut.frontend.torch_api import patches
 from tests.support import assert_same_call, noise, observing

@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import fusecut
 from fusecut.codegen.backends.attention import schedule
 from fusecut.codegen.backends.attention.formulas import Formulas
-from fusecut.codegen.backends.loops.kernel import Kernel
 from fusecut.codegen.iree import compiler
+from fusecut.codegen.kernel.kernel import Kernel
 from fusecut.dialects.attention import ops
 from fusecut.dialects.target import H100, Target, assuming, for_gpu
 from fusecut.frontend.backend import compile_graph
@@ -27,7 +27,7 @@ from sweeps import attention as sweep
 from tests.simt_attention import emulated_tensor_cores
 from tests.support import check, noise, observing
 
-pytestmark = pytest.mark.filterwarnings("error::fusecut.codegen.backends.loops.kernel.KernelWarning")
+pytestmark = pytest.mark.filterwarnings("error::fusecut.codegen.kernel.kernel.KernelWarning")
 FORWARD = "fusecut_attention_forward"
 HALF = torch.bfloat16
 

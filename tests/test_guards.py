@@ -66,7 +66,7 @@ def test_backward_takes_any_tangent(dynamic, device):
 def test_a_failed_assumption_gets_one_variant_of_its_own(device, monkeypatch):
     made = []
     monkeypatch.setattr(
-        "fusecut.codegen.backends.loops.kernel.make_variant",
+        "fusecut.codegen.backends.loops.backend.make_variant",
         lambda *args: made.append(args[-1]) or variants.make_variant(*args),
     )
 

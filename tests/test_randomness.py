@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import fusecut
 from benchmarks.zoo import ZOO
-from fusecut.codegen.backends.loops import kernel, philox
+from fusecut.codegen.kernel import kernel, philox
 from fusecut.dialects.ir import graph
 from fusecut.dialects.memo import Memo
 from fusecut.dialects.scalar import random_ops

@@ -55,6 +55,11 @@ def test_imports_go_one_way_inside_the_frontend():
         assert all(rooms.get(other, room) >= room for other in IMPORTS[name]), name
 
 
+def test_kernels_and_tiles_know_no_backend():
+    shared = [name for name in FILES if name.startswith(("fusecut.codegen.kernel", "fusecut.codegen.tiles"))]
+    assert not [other for name in shared for other in IMPORTS[name] if re.search(r"\.(backends|attention)\b", other)]
+
+
 def test_few_files_name_private_parts_of_pytorch():
     """The others take what they need from `torch_api`."""
     private = r"(?<![`\w])torch(?!\.ops|\.aten)(\.\w+)*\._[a-zA-Z]|from torch\b[\w.]* import (.*, )?_"

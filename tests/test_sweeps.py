@@ -51,7 +51,7 @@ def test_a_slice_of_the_op_database(device):
 
 @pytest.fixture
 def wrong_cosine(monkeypatch):
-    from fusecut.codegen.backends.loops import kernel
+    from fusecut.codegen.kernel import kernel
 
     sine = facts.Fact(facts.Kind.POINTWISE, pointwise.FORMULAS[torch.ops.aten.sin.default])
     monkeypatch.setitem(facts.FACTS, torch.ops.aten.cos.default, sine)

@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 
-from fusecut.codegen.backends.loops import launch
-from fusecut.codegen.backends.loops.interface import ERROR_WORD, Dispatch, Scalar
-from fusecut.codegen.backends.loops.kernel import variants_of_group
-from fusecut.codegen.backends.loops.variants import Variant, make_variant
+from fusecut.codegen.backends.loops.backend import variants_of_group
+from fusecut.codegen.backends.loops.variants import make_variant
+from fusecut.codegen.kernel import launch
+from fusecut.codegen.kernel.interface import ERROR_WORD, Dispatch, Scalar
+from fusecut.codegen.kernel.variant import Variant
 from fusecut.codegen.standalone import library
 from fusecut.codegen.standalone.errors import ExportError
 from fusecut.codegen.standalone.text import Tensor, Text

@@ -1,4 +1,4 @@
-"""Claims `fusecut.attention`, and makes its kernels."""
+"""The backend for `fusecut.attention`."""
 
 from __future__ import annotations
 
@@ -13,9 +13,10 @@ import torch
 from fusecut.codegen.backends.attention import blocked, marks, schedule
 from fusecut.codegen.backends.attention.formulas import Formulas
 from fusecut.codegen.backends.base import Backend, Launchable
-from fusecut.codegen.backends.loops.cuda_threads import ALIGNMENT
-from fusecut.codegen.backends.loops.kernel import Kernel, Variants, shared_variants
-from fusecut.codegen.backends.loops.variants import Variant
+from fusecut.codegen.backends.loops.backend import LoopVariants
+from fusecut.codegen.kernel.cuda_threads import ALIGNMENT
+from fusecut.codegen.kernel.kernel import Kernel, Variants, shared_variants
+from fusecut.codegen.kernel.variant import Variant
 from fusecut.dialects.attention import ops
 from fusecut.dialects.attention.problem import Problem, describe, structure
 from fusecut.dialects.ir import expr, graph
@@ -60,23 +61,21 @@ class AttentionBackend(Backend):
         key, problem = (structure(body), target), _problem(body)
         if "marks" not in problem.named:
             loop = shared_variants.get(
-                key, lambda: Variants(f"{_name(problem)}_block", [blocked.body(problem, target)], {}, target)
+                key, lambda: LoopVariants(f"{_name(problem)}_block", [blocked.body(problem, target)])
             )
             return blocked.Blocked(node, problem, loop, fallback)
         if "peaks" not in problem.named:
             return _TiledKernel.of(node, shared_variants.get(key, lambda: _TiledVariants(problem, target)), fallback)
         loops = marks.bodies(problem, target)
         names = ["fusecut_attention_peaks", "fusecut_attention_marks"][-len(loops) :]
-        variants = (
-            shared_variants.get((*key, n), partial(Variants, n, [loop], {}, target)) for n, loop in zip(names, loops)
-        )
+        variants = (shared_variants.get((*key, n), partial(LoopVariants, n, [loop])) for n, loop in zip(names, loops))
         return _InTurn([Kernel.of(node, each, fallback) for each in variants])
 
 
 class _TiledVariants(Variants):
     def __init__(self, problem: Problem, target: Target) -> None:
         self.problem, self.formulas = problem, Formulas(problem, target)
-        super().__init__(_name(problem), [self.formulas.body], {}, target)
+        super().__init__(_name(problem), [self.formulas.body])
 
     def make(self, values: Mapping[str, int], misaligned: tuple[int, ...]) -> Variant:
         return schedule.make_variant(self.name, self.problem, self.formulas, values)

@@ -9,11 +9,12 @@ from functools import cache, partial
 from itertools import product
 
 from fusecut.codegen.backends.attention.block import Block, Tile, width
-from fusecut.codegen.backends.attention.cores import WARPGROUP
 from fusecut.codegen.backends.attention.dropout import Dropout
-from fusecut.codegen.backends.attention.formulas import Evaluation, Formulas, are_moderate, column_of, half_of, prefetch
-from fusecut.codegen.backends.loops.arithmetic import stored_element
-from fusecut.codegen.backends.loops.builder import Val
+from fusecut.codegen.backends.attention.formulas import Evaluation, Formulas, are_moderate, prefetch
+from fusecut.codegen.kernel.arithmetic import stored_element
+from fusecut.codegen.kernel.builder import Val
+from fusecut.codegen.tiles.accumulator import column_of, half_of
+from fusecut.codegen.tiles.cores import WARPGROUP
 from fusecut.dialects.attention import ops
 from fusecut.dialects.attention.ops import LOG2_E, TILE
 from fusecut.dialects.attention.scores import AXES
@@ -65,16 +66,16 @@ def emit(block: Block, formulas: Formulas) -> None:
                 scaled = (b.arith("mulf", value, dropout.scale) for value in values)
                 excess = [b.arith("subf", value, known(ops.DELTA, element)) for element, value in enumerate(scaled)]
                 values = evaluation.gradients([b.arith("mulf", *pair) for pair in zip(weights, excess)])
-            packed += map(cores.pack, values[::2], values[1::2])
+            packed += block.accumulators.packed(values)
         return packed
 
     def step(tile: Tile, carried: list[Val]) -> list[Val]:
         prefetch(block, formulas, tile)
         pairs, is_full = zip(plan.own, plan.streamed), counts_as_full(tile)
-        products = cores.products([(block.own(a), block.streamed(tile, c), width(problem, a)) for a, c in pairs])
+        products = cores.dot([(block.own(a), block.streamed(tile, c)) for a, c in pairs])
         packed = b.branch(is_full, partial(factors, tile, products, True), partial(factors, tile, products, False))
         tiles = [block.streamed(tile, _SUMMED[name]) for name in plan.results]
-        sums = cores.accumulate(list(zip(split(carried, counts), split(packed, [TILE // 4] * len(counts)), tiles)))
+        sums = cores.dot_add(list(zip(split(carried, counts), split(packed, [TILE // 4] * len(counts)), tiles)))
         return [value for part in sums for value in part]
 
     if problem.stores and problem.skips_empty_tiles:

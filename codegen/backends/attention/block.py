@@ -10,26 +10,24 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
-from fusecut.codegen.backends.attention.cores import (
-    DEPTH,
-    PANEL_BYTES,
-    PANEL_COLUMNS,
-    ROW_BYTES,
+from fusecut.codegen.kernel.builder import Val
+from fusecut.codegen.kernel.cuda_threads import WARP
+from fusecut.codegen.tiles import shared
+from fusecut.codegen.tiles.accumulator import Accumulators
+from fusecut.codegen.tiles.cores import (
     TILE_ALIGNMENT,
     WARPGROUP,
+    SharedTile,
     TensorCores,
+    padded,
     tile_bytes,
 )
-from fusecut.codegen.backends.loops.builder import Val
-from fusecut.codegen.backends.loops.cuda_threads import WARP
 from fusecut.dialects.attention import ops
 from fusecut.dialects.attention.ops import TILE
 from fusecut.dialects.attention.problem import Problem
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 
-# For a position whose range simplifies nothing.
-_ANY = 1 << 40
 _PLANE_BYTES = 4 * TILE
 
 
@@ -68,7 +66,7 @@ class Plan:
 
 def width(problem: Problem, name: str) -> int:
     """The size of a matrix's heads, with the zeros that fill the last instruction."""
-    return -(-_size(problem, name) // DEPTH) * DEPTH
+    return padded(_size(problem, name))
 
 
 def _size(problem: Problem, name: str) -> int:
@@ -88,6 +86,7 @@ class Block:
     def __init__(self, problem: Problem, plan: Plan, cores: TensorCores, number: Size) -> None:
         self.problem, self.plan, self.cores = problem, plan, cores
         self.builder, self.indices = b, indices = cores.builder, cores.indices
+        self.word, self.position = cores.word, cores.position
         _, self.heads, queries, keys = problem.sizes
         self.row_count, self.column_count = (keys, queries) if plan.rows_are_keys else (queries, keys)
         self.column_tiles = expr.ceildiv(self.column_count, TILE)
@@ -104,25 +103,13 @@ class Block:
         self.first_tile = b.arith("muli", block_row, plan.warpgroups)
         warpgroup = b.arith("divui", cores.number, WARPGROUP) if plan.warpgroups > 1 else self.word(0)
         self.first_row = b.arith("muli", b.arith("addi", self.first_tile, warpgroup), TILE)
-        self.lane = b.arith("andi", cores.number, WARP - 1)
-        row = b.arith("ori", b.arith("andi", b.arith("shrui", cores.number, 1), 48), b.arith("shrui", self.lane, 2))
-        # This thread's two rows, and the first of its columns in any tile.
-        self.rows = [b.arith("addi", b.arith("addi", self.first_row, row), 8 * half) for half in (0, 1)]
-        self.column = b.arith("muli", b.arith("andi", self.lane, 3), 2)
+        self.accumulators = Accumulators(cores, self.first_row, plan.threads)
+        self.lane, self.rows, self.column = self.accumulators.lane, self.accumulators.rows, self.accumulators.column
 
         own_bytes = plan.bytes_of(problem, plan.own)
         base = cores.shared_base(plan.shared_bytes(problem) - TILE_ALIGNMENT)
         self._own = b.arith("addi", base, b.arith("muli", warpgroup, own_bytes))
         self._stages = b.arith("addi", base, plan.warpgroups * own_bytes)
-
-    def word(self, size: Size) -> Val:
-        return self.builder.resize(self.indices.value(size), "i32")
-
-    def position(self, word: Val, limit: Size | None = None) -> Size:
-        """A symbol for `word`, which is first brought below `limit` if there is one."""
-        return self.indices.named(
-            word if limit is None else self.builder.arith("minsi", word, self.word(limit - 1)), _ANY
-        )
 
     def safe_row(self, half: int) -> Size:
         return self.position(self.rows[half], self.row_count if self.rows_are_ragged else None)
@@ -144,14 +131,15 @@ class Block:
         memory = self.cores.interface.memory(self.problem.named[name])
         self.cores.memory.write(memory, self.offset(name, *index), value)
 
-    def own(self, name: str) -> Val:
+    def own(self, name: str) -> SharedTile:
         return self._among(self._own, self.plan.own, name)
 
-    def streamed(self, tile: Tile, name: str) -> Val:
+    def streamed(self, tile: Tile, name: str) -> SharedTile:
         return self._among(tile.stage, self.plan.streamed, name)
 
-    def _among(self, start: Val, names: Sequence[str], name: str) -> Val:
-        return self.builder.arith("addi", start, self.plan.bytes_of(self.problem, names[: names.index(name)]))
+    def _among(self, start: Val, names: Sequence[str], name: str) -> SharedTile:
+        before = self.plan.bytes_of(self.problem, names[: names.index(name)])
+        return SharedTile(self.builder.arith("addi", start, before), _size(self.problem, name))
 
     def _planes(self, tile: Tile) -> Val:
         return self.builder.arith("addi", tile.stage, self.plan.bytes_of(self.problem, self.plan.streamed))
@@ -169,37 +157,15 @@ class Block:
         start = b.arith("addi", self._planes(tile), plane * _PLANE_BYTES)
         return self.cores.read_pair(b.arith("addi", start, b.arith("muli", self.lane, 8)))
 
-    def _copy_tile(
-        self, name: str, to: Val, head: Size, first: Val, threads: int, has: Callable[[Val], Val | None]
-    ) -> None:
-        """Eight threads take each row of a panel. What lies outside the matrix becomes zeros."""
-        b, columns = self.builder, _size(self.problem, name)
+    def _matrix(self, name: str, head: Size, has_row: Callable[[Val], Val | None]) -> shared.Matrix:
         head = expr.floordiv(head, expr.floordiv(self.heads, self.problem.layout(name).sizes[1]), self.indices.ranges)
-        piece, row = (
-            b.arith("andi", self.cores.number, 7),
-            b.arith("divui", b.arith("remui", self.cores.number, threads), 8),
-        )
-        swizzled = b.arith("muli", b.arith("andi", b.arith("xori", piece, row), 7), 16)
-        to, row = (
-            b.arith("addi", to, b.arith("addi", b.arith("muli", row, ROW_BYTES), swizzled)),
-            b.arith("addi", first, row),
-        )
-        for step in range(0, TILE, threads // 8):
-            for panel, column in enumerate(range(0, columns, PANEL_COLUMNS)):
-                is_inside = (
-                    b.compare("ult", piece, (columns - column) // 8) if columns - column < PANEL_COLUMNS else None
-                )
-                offset = self.offset(
-                    name, self.batch, head, self.position(row) + step, 8 * self.position(piece) + column
-                )
-                valid = b.both(has(b.arith("addi", row, step)), is_inside)
-                address = b.arith("addi", to, panel * PANEL_BYTES + step * ROW_BYTES)
-                self.cores.copy(address, self.problem.named[name], offset, 16, valid)
+        return shared.Matrix(self.problem.named[name], partial(self.offset, name, self.batch, head), has_row)
 
     def _copy_columns(self, tile: Tile) -> None:
         b, thread = self.builder, self.cores.number
         for name in self.plan.streamed:
-            self._copy_tile(name, self.streamed(tile, name), tile.head, tile.first, self.plan.threads, self.has_column)
+            matrix = self._matrix(name, tile.head, self.has_column)
+            shared.load(self.cores, self.streamed(tile, name), matrix, tile.first, self.plan.threads)
         for first in range(0, 4 * TILE, self.plan.threads) if self.plan.rows_are_keys else ():
             plane = self.position(b.arith("divui", thread, TILE)) + first // TILE
             column = b.arith("addi", tile.first, b.arith("remui", thread, TILE))
@@ -269,40 +235,35 @@ class Block:
         is_full = b.compare("ne", b.arith("andi", b.arith("shrui", full, bit), 1), 0)
         return Tile(head, b.arith("muli", column, TILE), is_full, b.arith("addi", self._stages, stage))
 
+    def first(self) -> list[Val]:
+        """A cursor is the first of 32 steps, and the bits of those that are left and of those that are full."""
+        return self._seek(self.word(-WARP), self.word(0), self.word(0))
+
+    def following(self, cursor: Sequence[Val]) -> list[Val]:
+        b, (first, left, full) = self.builder, cursor
+        return self._seek(first, b.arith("andi", left, b.arith("subi", left, 1)), full)
+
+    def is_a_step(self, cursor: Sequence[Val]) -> Val:
+        return self.builder.compare("ne", cursor[1], 0)
+
     def stream(self, carried: Sequence[Val], step: Callable[[Tile, list[Val]], Sequence[Val]]) -> list[Val]:
-        """Takes `step` for each tile, while the next one is copied into the other of two stages."""
-        b, zero = self.builder, self.word(0)
-
-        def fetch(cursor: Sequence[Val], stage: Val) -> None:
-            b.when(b.compare("ne", cursor[1], 0), lambda: self._copy_columns(self._tile_at(cursor, stage)))
-
-        def visit(state: list[Val]) -> list[Val]:
-            first, left, full, stage, *values = state
-            following = self._seek(first, b.arith("andi", left, b.arith("subi", left, 1)), full)
-            other = b.arith("xori", stage, self.plan.stage_bytes(self.problem))
-            self.cores.finish_copies()
-            self.cores.barrier()
-            fetch(following, other)
-            return [*following, other, *step(self._tile_at(state[:3], stage), values)]
-
+        """Loads its own rows, and takes `step` for each tile of columns."""
         for name in self.plan.own:
-            self._copy_tile(name, self.own(name), self.head * self.group, self.first_row, WARPGROUP, self.has_row)
-        start = self._seek(self.word(-WARP), zero, zero)
-        fetch(start, zero)
-        results = b.repeat([*start, zero, *carried], lambda state: b.compare("ne", state[1], 0), visit)
-        self.cores.finish_copies()
-        return results[4:]
+            matrix = self._matrix(name, self.head * self.group, self.has_row)
+            shared.load(self.cores, self.own(name), matrix, self.first_row, WARPGROUP)
+        return shared.stream(
+            self.cores,
+            self,
+            self.plan.stage_bytes(self.problem),
+            lambda cursor, stage: self._copy_columns(self._tile_at(cursor, stage)),
+            lambda cursor, stage, values: step(self._tile_at(cursor, stage), values),
+            carried,
+        )
 
     def store(self, name: str, sums: Sequence[Val], factors: Sequence[Val | float]) -> None:
         """Writes the block's rows of a result, each times its factor."""
-        b = self.builder
 
-        def store_row(half: int) -> None:
-            column = 2 * self.position(b.arith("andi", self.lane, 3))
-            for first in range(2 * half, _size(self.problem, name) // 2, 4):
-                word = self.cores.pack(*(b.arith("mulf", value, factors[half]) for value in sums[first : first + 2]))
-                index = self.batch, self.head, self.position(self.rows[half]), column + first // 4 * 8
-                self.write(name, index, b.op(f"llvm.bitcast {word} : i32 to vector<2xi16>", "i16", 2))
+        def write(row: Size, column: Size, pair: Val) -> None:
+            self.write(name, (self.batch, self.head, row, column), pair)
 
-        for half in (0, 1):
-            b.when(self.has_row(self.rows[half]), partial(store_row, half))
+        self.accumulators.store(sums[: _size(self.problem, name) // 2], factors, self.has_row, write)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from fusecut.codegen.backends.loops.kernel import Kernel, Variants
+from fusecut.codegen.kernel.kernel import Kernel, Variants
 from fusecut.dialects.attention import dropout, ops
 from fusecut.dialects.attention.problem import Problem
 from fusecut.dialects.attention.scores import AXES, KEY, QUERY

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusecut.codegen.backends.attention.block import Block, Tile
-from fusecut.codegen.backends.attention.formulas import half_of
-from fusecut.codegen.backends.loops import philox
-from fusecut.codegen.backends.loops.builder import Val
+from fusecut.codegen.kernel import philox
+from fusecut.codegen.kernel.builder import Val
+from fusecut.codegen.tiles.accumulator import half_of
 from fusecut.dialects.attention import dropout
 from fusecut.dialects.attention.dropout import SPAN
 from fusecut.dialects.attention.ops import TILE

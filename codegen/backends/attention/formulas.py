@@ -8,8 +8,9 @@ from functools import reduce
 from typing import NamedTuple
 
 from fusecut.codegen.backends.attention.block import Block, Tile
-from fusecut.codegen.backends.loops.builder import Val
-from fusecut.codegen.backends.loops.emitter import Emitter, Step
+from fusecut.codegen.kernel.builder import Val
+from fusecut.codegen.kernel.emitter import Emitter
+from fusecut.codegen.tiles.accumulator import Mapped, distance_of, half_of
 from fusecut.dialects.attention.ops import TILE
 from fusecut.dialects.attention.problem import Problem
 from fusecut.dialects.attention.scores import AXES, GRADIENT, SCORE, axes_of, split_factor, streamlined
@@ -22,16 +23,6 @@ from fusecut.dialects.target import Target
 # A fused multiply-add prepares a weight from a score that is not rounded, less a peak that is. They differ by up to
 # half a unit in the last place, which here is 2⁻¹³ of the weight. From 2³⁰ on, the weight would overflow.
 _MODERATE = 2048.0
-
-
-def half_of(element: int) -> int:
-    """Which of a thread's two rows an element lies in."""
-    return element // 2 % 2
-
-
-def column_of(element: int) -> int:
-    """Which of a thread's columns an element lies in."""
-    return element // 4 * 2 + element % 2
 
 
 class Formula(NamedTuple):
@@ -78,7 +69,7 @@ def prefetch(block: Block, formulas: Formulas, tile: Tile) -> None:
 
 def _point(block: Block, tile: Tile, element: int, is_ragged: bool) -> tuple[dict[str, Size], Val]:
     """Where one of a thread's elements lies, within the matrix, and its column, which may lie outside."""
-    start, step = block.builder.arith("addi", tile.first, block.column), element // 4 * 8 + element % 2
+    start, step = block.builder.arith("addi", tile.first, block.column), distance_of(element)
     word, row = block.builder.arith("addi", start, step), block.safe_row(half_of(element))
     column = block.position(word, block.column_count) if is_ragged else block.position(start) + step
     pair = (column, row) if block.plan.rows_are_keys else (row, column)
@@ -91,18 +82,18 @@ class Evaluation:
     def __init__(self, block: Block, formulas: Formulas, tile: Tile, products: Sequence[Val], is_full: bool) -> None:
         self.builder = block.builder
         self.formulas, self.formula = formulas, formulas.full if is_full else formulas.partial
-        self.emitter = Emitter(block.cores, formulas.body)
-        self.points, self.has_column, self.has_row = [], list[Val | None](), list[Val | None]()
+        points, self.has_column, self.has_row = [], list[Val | None](), list[Val | None]()
         is_ragged = block.is_ragged and not is_full
-        for element, product in enumerate(products):
+        for element in range(len(products)):
             point, word = _point(block, tile, element, is_ragged)
-            self.points.append(point)
+            points.append(point)
             self.has_column.append(block.has_column(word) if is_ragged else None)
             self.has_row.append(block.has_row(block.rows[half_of(element)]))
-            self.emitter.bind(SCORE, self.points[-1], product)
+        self.mapped = Mapped(block.cores, formulas.body, points)
+        self.mapped.bind(SCORE, products)
 
     def _each(self, term: Term, outside: float) -> list[Val]:
-        return self.unless_outside([self.emitter.value(term, point) for point in self.points], outside)
+        return self.unless_outside(self.mapped.each(term), outside)
 
     def unless_outside(self, values: Sequence[Val], outside: float) -> list[Val]:
         return [
@@ -116,7 +107,6 @@ class Evaluation:
     def gradients(self, of_scores: Sequence[Val]) -> list[Val]:
         """The products' gradients, given those of the softmax's input. It also writes the results for a bias."""
         assert self.formula.gradient is not None
-        for point, value, *has in zip(self.points, of_scores, self.has_column, self.has_row):
-            self.emitter.bind(GRADIENT, point, value)
-            self.emitter.store(self.formulas.stores, [Step(point, 1, self.builder.both(*has))])
+        self.mapped.bind(GRADIENT, of_scores)
+        self.mapped.store(self.formulas.stores, list(zip(self.has_column, self.has_row)))
         return self._each(self.formula.gradient, 0)

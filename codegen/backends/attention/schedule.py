@@ -9,14 +9,15 @@ import torch
 
 from fusecut.codegen.backends.attention import backward, forward
 from fusecut.codegen.backends.attention.block import Block, Plan, width
-from fusecut.codegen.backends.attention.cores import PANEL_COLUMNS, TILE_ALIGNMENT, TensorCores, tile_bytes
 from fusecut.codegen.backends.attention.formulas import Formulas
-from fusecut.codegen.backends.attention.mma import Mma
-from fusecut.codegen.backends.attention.wgmma import Wgmma
-from fusecut.codegen.backends.loops.arithmetic import stored_element
-from fusecut.codegen.backends.loops.assumptions import Assumptions
-from fusecut.codegen.backends.loops.interface import Dispatch
-from fusecut.codegen.backends.loops.variants import GENERATORS, Variant, magnitudes
+from fusecut.codegen.backends.loops.variants import GENERATORS
+from fusecut.codegen.kernel.arithmetic import stored_element
+from fusecut.codegen.kernel.assumptions import Assumptions
+from fusecut.codegen.kernel.interface import Dispatch
+from fusecut.codegen.kernel.variant import Variant, magnitudes
+from fusecut.codegen.tiles.cores import PANEL_COLUMNS, TILE_ALIGNMENT, TensorCores, tile_bytes
+from fusecut.codegen.tiles.mma import Mma
+from fusecut.codegen.tiles.wgmma import Wgmma
 from fusecut.dialects.attention.problem import Problem
 from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.ir import expr
@@ -50,7 +51,7 @@ def plans(problem: Problem) -> list[Plan]:
 
 
 def _tuned(plan: Plan, problem: Problem, formulas: Formulas) -> Plan:
-    """A warpgroup waits for each of its products, so a multiprocessor should hold as many as it can.
+    """A warpgroup waits for each `dot`, so a multiprocessor should hold as many as it can.
 
     Tuned on an H100 with benchmarks/attention.py. Two warpgroups in a block pay only where shared memory is the limit.
     """

@@ -9,16 +9,16 @@ from typing import Any
 
 import torch
 
-from fusecut.codegen.backends.loops.assumptions import Assumptions
-from fusecut.codegen.backends.loops.builder import Val
-from fusecut.codegen.backends.loops.cpu_math import CpuArithmetic
-from fusecut.codegen.backends.loops.emitter import Emitter, Primitives, Step
-from fusecut.codegen.backends.loops.indices import Indices, Point
-from fusecut.codegen.backends.loops.interface import ERROR_WORD
 from fusecut.codegen.backends.loops.rows import Pass, Row, Visit
 from fusecut.codegen.backends.loops.splitting import SHARE, split
-from fusecut.codegen.backends.loops.stages import Piece, Stage
-from fusecut.codegen.backends.loops.tiling import Box, boxes, crosswise_axis, power_of_two
+from fusecut.codegen.backends.loops.tiling import Box, boxes, crosswise_axis
+from fusecut.codegen.kernel.assumptions import Assumptions, power_of_two
+from fusecut.codegen.kernel.builder import Val
+from fusecut.codegen.kernel.cpu_math import CpuArithmetic
+from fusecut.codegen.kernel.emitter import Emitter, Primitives, Step
+from fusecut.codegen.kernel.indices import Indices, Point
+from fusecut.codegen.kernel.interface import ERROR_WORD
+from fusecut.codegen.kernel.stages import Piece, Stage
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Body, Level

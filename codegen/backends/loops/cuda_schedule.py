@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from fusecut.codegen.backends.loops import cuda_shapes
-from fusecut.codegen.backends.loops.assumptions import Assumptions
-from fusecut.codegen.backends.loops.builder import Val
 from fusecut.codegen.backends.loops.cuda_shapes import THREADS, Teams
-from fusecut.codegen.backends.loops.cuda_threads import WARP, CudaPrimitives
-from fusecut.codegen.backends.loops.emitter import Emitter, Step
-from fusecut.codegen.backends.loops.indices import Point
 from fusecut.codegen.backends.loops.rows import Pass, Row, Visit
 from fusecut.codegen.backends.loops.splitting import SHARE, split
-from fusecut.codegen.backends.loops.stages import Piece, Stage
-from fusecut.codegen.backends.loops.tiling import Box, boxes, crosswise_axis, power_of_two
+from fusecut.codegen.backends.loops.tiling import Box, boxes, crosswise_axis
+from fusecut.codegen.kernel.assumptions import Assumptions, power_of_two
+from fusecut.codegen.kernel.builder import Val
+from fusecut.codegen.kernel.cuda_threads import WARP, CudaPrimitives
+from fusecut.codegen.kernel.emitter import Emitter, Step
+from fusecut.codegen.kernel.indices import Point
+from fusecut.codegen.kernel.stages import Piece, Stage
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Body, Level

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fusecut.codegen.backends.loops.assumptions import Assumptions
-from fusecut.codegen.backends.loops.cuda_threads import ALIGNMENT, WARP
-from fusecut.codegen.backends.loops.indices import unclamped
-from fusecut.codegen.backends.loops.memory import known_factor
-from fusecut.codegen.backends.loops.tiling import power_of_two
+from fusecut.codegen.kernel.assumptions import Assumptions, power_of_two
+from fusecut.codegen.kernel.cuda_threads import ALIGNMENT, WARP
+from fusecut.codegen.kernel.indices import unclamped
+from fusecut.codegen.kernel.memory import known_factor
 from fusecut.dialects.ir import expr
 from fusecut.dialects.loops.body import Body
 from fusecut.dialects.scalar.terms import Term

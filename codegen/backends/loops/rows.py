@@ -9,9 +9,9 @@ from typing import TypeAlias
 
 import torch
 
-from fusecut.codegen.backends.loops.builder import Val
-from fusecut.codegen.backends.loops.emitter import Emitter, Step, shift_of
-from fusecut.codegen.backends.loops.indices import Point
+from fusecut.codegen.kernel.builder import Val
+from fusecut.codegen.kernel.emitter import Emitter, Step, shift_of
+from fusecut.codegen.kernel.indices import Point
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Level, Store
 from fusecut.dialects.scalar.terms import Term

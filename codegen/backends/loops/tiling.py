@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import product
 
-from fusecut.codegen.backends.loops.indices import Indices
+from fusecut.codegen.kernel.indices import Indices
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Body
@@ -66,7 +66,3 @@ def crosswise_axis(body: Body) -> str | None:
         if 8 * sum(body.traffic(access) for access in strided if not access.data.names) > total:
             return axis
     return None
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()

@@ -2,64 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 
 from fusecut.codegen.backends.loops import cpu_schedule, cuda_schedule, cuda_shapes
-from fusecut.codegen.backends.loops.assumptions import Assumptions, NoAssumptions
-from fusecut.codegen.backends.loops.cuda_threads import CudaPrimitives
-from fusecut.codegen.backends.loops.emitter import Primitives
-from fusecut.codegen.backends.loops.interface import Dispatch, Workspace
-from fusecut.codegen.backends.loops.stages import Stage
 from fusecut.codegen.backends.loops.tiling import crosswise_axis
+from fusecut.codegen.kernel.assumptions import Assumptions, NoAssumptions
+from fusecut.codegen.kernel.cuda_threads import CudaPrimitives
+from fusecut.codegen.kernel.interface import Workspace
+from fusecut.codegen.kernel.variant import FACTOR, Generator, Variant, magnitudes, quotient, skew_symbol
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Body
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Address, Check, Term
 
-_FACTOR = cuda_shapes.MAX_LANES
-
-
-@dataclass(frozen=True)
-class Generator:
-    """Writes kernels for one kind of processor."""
-
-    name: str
-    primitives: Callable[[Sequence[Body], Mapping[int, int], bool], Primitives]
-    schedule: Callable[[Sequence[Body], Assumptions], list[Stage]]
-    # Whether vectors need aligned addresses, and 32-bit indices are faster.
-    is_gpu: bool
-    # Whether a kernel for the CPU runs each thread of a block on a thread of its own, to stand in for a GPU.
-    emulates_blocks: bool = False
-
-
 CUDA = Generator("cuda", CudaPrimitives, cuda_schedule.schedule, True)
 CPU = Generator("cpu", cpu_schedule.CpuPrimitives, cpu_schedule.schedule, False)
 GENERATORS = {generator.name: generator for generator in (CUDA, CPU)}
-
-
-@dataclass(frozen=True, eq=False)
-class Variant:
-    dispatches: tuple[Dispatch, ...]
-    # They take the buffer numbers after the group's results.
-    workspaces: tuple[Workspace, ...]
-    assumptions: Assumptions
-    # The symbols that the variant takes in units of `_FACTOR`.
-    multiples: tuple[str, ...]
-    generator: Generator
-
-    def symbol_values(self, values: Mapping[str, int]) -> dict[str, int]:
-        return {**values, **{_quotient(name): values[name] // _FACTOR for name in self.multiples}}
-
-    def serves(self, values: Mapping[str, int]) -> bool:
-        return self.assumptions.hold_for(self.symbol_values(values))
-
-
-def skew_symbol(buffer: int) -> str:
-    """The elements by which a misaligned buffer starts past the aligned address that is passed for it."""
-    return f"nskew{buffer}_1"
 
 
 def make_variant(
@@ -73,10 +33,10 @@ def make_variant(
     generator = GENERATORS[bodies[0].processor.generator]
     assumptions = NoAssumptions() if values is None else Assumptions(values)
     asked = sorted(frozenset().union(*map(_decides_alignment, bodies))) if generator.is_gpu else []
-    multiples = tuple(symbol for symbol in asked if assumptions.is_multiple(expr.symbol(symbol), _FACTOR))
-    assumptions.values |= {_quotient(symbol): assumptions.values[symbol] // _FACTOR for symbol in multiples}
+    multiples = tuple(symbol for symbol in asked if assumptions.is_multiple(expr.symbol(symbol), FACTOR))
+    assumptions.values |= {quotient(symbol): assumptions.values[symbol] // FACTOR for symbol in multiples}
     if multiples or misaligned:
-        sizes = {symbol: _FACTOR * expr.symbol(_quotient(symbol)) for symbol in multiples}
+        sizes = {symbol: FACTOR * expr.symbol(quotient(symbol)) for symbol in multiples}
         owners = {buffer: shared.get(buffer, buffer) for buffer in range(len(bodies[0].buffers))}
         skews = {buffer: expr.symbol(skew_symbol(owner)) for buffer, owner in owners.items() if owner in misaligned}
         bodies = [_specialized(body, sizes, skews) for body in bodies]
@@ -92,14 +52,8 @@ def make_variant(
     return Variant(dispatches, workspaces, assumptions, multiples, generator)
 
 
-@cache
-def _quotient(name: str) -> str:
-    stem, _, example = name.partition("_")
-    return f"{stem}by{_FACTOR}_{max(int(example or 0) // _FACTOR, 1)}"
-
-
 def _decides_alignment(body: Body) -> frozenset[str]:
-    """The size symbols that might allow wider vectors if they were multiples of `_FACTOR`."""
+    """The size symbols that might allow wider vectors if they were multiples of `FACTOR`."""
     axes = [axis for axis in (body.vector_axis, crosswise_axis(body)) if axis]
     widest = cuda_shapes.widest(body)
     if all(expr.mod(body.axes[a], widest) == 0 and cuda_shapes.lanes_along(body, a) >= widest for a in axes):
@@ -126,17 +80,3 @@ def _specialized(body: Body, sizes: Mapping[str, Size], skews: Mapping[int, Size
     stores = tuple(replace(store, term=new[store.term]) for store in body.stores)
     buffers = tuple(layout and layout.at(skews.get(number, 0)) for number, layout in enumerate(body.buffers))
     return replace(body, kept=kept, reduced=reduced, stores=stores, buffers=buffers)
-
-
-def magnitudes(bodies: Sequence[Body]) -> list[Size]:
-    """Sizes that bound every integer that index arithmetic forms."""
-    found: list[Size] = []
-    for body in bodies:
-        found += [body.rows * body.columns, *(layout.extent for layout in body.buffers if layout)]
-        for term in body.terms:
-            if term.op in ("index", "philox"):
-                found += expr.coefficients(term.data.offset, body.axes).values()
-                found += expr.bounds(term.data.offset, body.axes) or ()
-            elif term.op == "checked":
-                found.append(term.data.size)
-    return [size for size in dict.fromkeys(found) if not any(name.startswith("i") for name in expr.symbols(size))]

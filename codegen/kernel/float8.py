@@ -9,7 +9,7 @@ from functools import cache
 
 import torch
 
-from fusecut.codegen.backends.loops.builder import Builder, Val
+from fusecut.codegen.kernel.builder import Builder, Val
 
 _NAN = 0x7F
 # For each format: the bits of its mantissa, and the bias of its exponent.

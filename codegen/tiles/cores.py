@@ -1,27 +1,25 @@
-"""What attention's schedules ask of a GPU: copies into shared memory, and two products of tiles.
+"""What tiles ask of a GPU: copies into shared memory, and two forms of `dot`.
 
-A tile in shared memory has 64 rows, in panels of 64 columns. Within a panel, the 16-byte piece c of row r lies at
-c xor (r mod 8), which is Hopper's 128-byte swizzle and spreads every access over all banks.
-
-A product's result lies in the registers of a warpgroup, which is four warps of 16 rows each. Value i of lane l is in
-row `l // 4 + 8 * (i // 2 % 2)` of its warp, and in column `2 * (l % 4) + 8 * (i // 4) + i % 2`.
+`shared.py` says how a tile lies in shared memory, and `accumulator.py` how a result lies in registers.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
-from fusecut.codegen.backends.loops.builder import Val, bits
-from fusecut.codegen.backends.loops.cuda_math import CudaArithmetic
-from fusecut.codegen.backends.loops.cuda_threads import CudaPrimitives
-from fusecut.codegen.backends.loops.memory import element_of
-from fusecut.dialects.attention.ops import TILE
+from fusecut.codegen.kernel.builder import Val, bits
+from fusecut.codegen.kernel.cuda_math import CudaArithmetic
+from fusecut.codegen.kernel.cuda_threads import CudaPrimitives
+from fusecut.codegen.kernel.memory import element_of
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Body
 
 WARPGROUP = 128
+# The rows of a tile, which are those of a warpgroup's instruction.
+TILE = 64
 PANEL_COLUMNS = 64
 ROW_BYTES = 2 * PANEL_COLUMNS
 PANEL_BYTES = TILE * ROW_BYTES
@@ -29,6 +27,8 @@ PANEL_BYTES = TILE * ROW_BYTES
 TILE_ALIGNMENT = 8 * ROW_BYTES
 # The depth of one matrix instruction.
 DEPTH = 16
+# For a position whose range simplifies nothing.
+_ANY = 1 << 40
 _CONSTRAINTS = {"i32": "r", "i64": "l", "f32": "f"}
 
 
@@ -36,12 +36,22 @@ def tile_bytes(columns: int) -> int:
     return -(-columns // PANEL_COLUMNS) * PANEL_BYTES
 
 
+def padded(columns: int) -> int:
+    """With the zeros that fill the last instruction."""
+    return -(-columns // DEPTH) * DEPTH
+
+
+class SharedTile(NamedTuple):
+    address: Val
+    columns: int
+
+
 def slots(first: int, count: int) -> str:
     return "{" + ", ".join(f"${first + number}" for number in range(count)) + "}"
 
 
-class _ScoreArithmetic(CudaArithmetic):
-    """Whatever is computed from a score is rounded to half precision in the end."""
+class _CoarseArithmetic(CudaArithmetic):
+    """Whatever is computed from an accumulator is rounded to half precision in the end."""
 
     def library(self, op: str, operands: list[Val], coarse: bool) -> Val:
         if op == "tanh" and operands[0].element == "f32":
@@ -52,7 +62,7 @@ class _ScoreArithmetic(CudaArithmetic):
 class TensorCores(CudaPrimitives):
     """Addresses in shared memory are 32-bit numbers of bytes."""
 
-    arithmetic_type = _ScoreArithmetic
+    arithmetic_type = _CoarseArithmetic
     # What IREE must compile for, if not for the usual architecture.
     target = ""
     # Whether its kernels were measured to be about as fast as the library's.
@@ -63,11 +73,20 @@ class TensorCores(CudaPrimitives):
         self.dtype, self.half = dtype, "bf16" if dtype == torch.bfloat16 else "f16"
         self.number = self.builder.resize(self.indices.value(self.thread(threads)), "i32")
 
-    def products(self, pairs: Sequence[tuple[Val, Val, int]]) -> list[list[Val]]:
-        """For each two tiles and their width: the first times the transpose of the second."""
+    def word(self, size: Size) -> Val:
+        return self.builder.resize(self.indices.value(size), "i32")
+
+    def position(self, word: Val, limit: Size | None = None) -> Size:
+        """A symbol for `word`, which is first brought below `limit` if there is one."""
+        return self.indices.named(
+            word if limit is None else self.builder.arith("minsi", word, self.word(limit - 1)), _ANY
+        )
+
+    def dot(self, pairs: Sequence[tuple[SharedTile, SharedTile]]) -> list[list[Val]]:
+        """For each two tiles of one width: the first times the transpose of the second."""
         raise NotImplementedError
 
-    def accumulate(self, triples: Sequence[tuple[Sequence[Val], Sequence[Val], Val]]) -> list[list[Val]]:
+    def dot_add(self, triples: Sequence[tuple[Sequence[Val], Sequence[Val], SharedTile]]) -> list[list[Val]]:
         """For each: sums, plus a square of packed halves in registers times a tile that is as wide as the sums."""
         raise NotImplementedError
 

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import torch
 
-from fusecut.codegen.backends.loops import philox
-from fusecut.codegen.backends.loops.arithmetic import Arithmetic, stored_element
-from fusecut.codegen.backends.loops.builder import Builder, Val
-from fusecut.codegen.backends.loops.indices import Indices, Point
-from fusecut.codegen.backends.loops.interface import Interface, Scalar
-from fusecut.codegen.backends.loops.memory import Memory, Tile, known_factor
+from fusecut.codegen.kernel import philox
+from fusecut.codegen.kernel.arithmetic import Arithmetic, stored_element
+from fusecut.codegen.kernel.builder import Builder, Val
+from fusecut.codegen.kernel.indices import Indices, Point
+from fusecut.codegen.kernel.interface import Interface, Scalar
+from fusecut.codegen.kernel.memory import Memory, Tile, known_factor
 from fusecut.dialects.dtypes import HALVES, KERNEL_ELEMENTS
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import torch
 
-from fusecut.codegen.backends.loops.arithmetic import Arithmetic
-from fusecut.codegen.backends.loops.builder import Val
+from fusecut.codegen.kernel.arithmetic import Arithmetic
+from fusecut.codegen.kernel.builder import Val
 
 # IREE's polynomials for these match eager, apart from flushing denormals. Its others do not.
 _POLYNOMIALS = ("exp", "tanh", "erf", "log1p", "expm1")

@@ -1,13 +1,12 @@
-"""Products of tiles on any GPU since Ampere: each warp loads fragments, and multiplies 16 x 16 by 16 x 8 at a time."""
+"""`dot` on any GPU since Ampere: each warp loads fragments, and multiplies 16 x 16 by 16 x 8 at a time."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from fusecut.codegen.backends.attention.cores import DEPTH, PANEL_BYTES, ROW_BYTES, TensorCores, slots
-from fusecut.codegen.backends.loops.builder import Val
-from fusecut.dialects.attention.ops import TILE
+from fusecut.codegen.kernel.builder import Val
+from fusecut.codegen.tiles.cores import DEPTH, PANEL_BYTES, ROW_BYTES, TILE, SharedTile, TensorCores, padded, slots
 
 
 class Fragments(NamedTuple):
@@ -22,33 +21,35 @@ class Mma(TensorCores):
         code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {slots(0, 4)}, [$4];"
         return [self.assembly(code, ["i32"] * 4, [address]) for address in addresses]
 
-    def multiply(self, products: Sequence[Fragments]) -> list[list[Val]]:
+    def multiply(self, fragments: Sequence[Fragments]) -> list[list[Val]]:
         name = f"mma.sync.aligned.m16n8k16.row.col.f32.{self.half}.{self.half}.f32"
         code = f"{name} {slots(0, 4)}, {slots(4, 4)}, {slots(8, 2)}, {slots(0, 4)};"
-        return [self.assembly(code, ["f32"] * 4, [*each.left, *each.right], each.sums) for each in products]
+        return [self.assembly(code, ["f32"] * 4, [*each.left, *each.right], each.sums) for each in fragments]
 
     def _bits(self, shift: int, mask: int) -> Val:
         return self.builder.arith("andi", self.builder.arith("shrui", self.number, shift), mask)
 
-    def _address(self, tile: Val, row: Val, is_second: Val, block_row: int, block_column: int) -> Val:
+    def _address(self, tile: SharedTile, row: Val, is_second: Val, block_row: int, block_column: int) -> Val:
         """Of a row in a block of 16 x 16, and of its first piece or its second."""
         b, piece = self.builder, 2 * block_column
         swizzled = b.arith("xori", b.arith("xori", is_second, b.arith("andi", row, 7)), piece % 8)
         inside = b.arith("addi", b.arith("muli", row, ROW_BYTES), b.arith("muli", swizzled, 16))
-        return b.arith("addi", b.arith("addi", tile, inside), piece // 8 * PANEL_BYTES + block_row * DEPTH * ROW_BYTES)
+        return b.arith(
+            "addi", b.arith("addi", tile.address, inside), piece // 8 * PANEL_BYTES + block_row * DEPTH * ROW_BYTES
+        )
 
     def _add_row(self, left: Sequence[Val], blocks: list[list[Val]], sums: Sequence[Val]) -> list[Val]:
         halves = [block[first : first + 2] for block in blocks for first in (0, 2)]
         parts = self.multiply([Fragments(left, right, sums[4 * n : 4 * n + 4]) for n, right in enumerate(halves)])
         return [value for part in parts for value in part]
 
-    def products(self, pairs: Sequence[tuple[Val, Val, int]]) -> list[list[Val]]:
+    def dot(self, pairs: Sequence[tuple[SharedTile, SharedTile]]) -> list[list[Val]]:
         b, results = self.builder, []
         left_row = b.arith("ori", self._bits(1, 48), self._bits(0, 15))
         right_row = b.arith("ori", self._bits(1, 8), self._bits(0, 7))
-        for left, right, width in pairs:
+        for left, right in pairs:
             sums = [b.constant(0, "f32")] * (TILE // 2)
-            for step in range(width // DEPTH):
+            for step in range(padded(left.columns) // DEPTH):
                 addresses = [self._address(left, left_row, self._bits(4, 1), 0, step)]
                 addresses += [self._address(right, right_row, self._bits(3, 1), n, step) for n in range(TILE // DEPTH)]
                 first, *blocks = self.load_matrices(addresses, transposed=False)
@@ -56,7 +57,7 @@ class Mma(TensorCores):
             results.append(sums)
         return results
 
-    def accumulate(self, triples: Sequence[tuple[Sequence[Val], Sequence[Val], Val]]) -> list[list[Val]]:
+    def dot_add(self, triples: Sequence[tuple[Sequence[Val], Sequence[Val], SharedTile]]) -> list[list[Val]]:
         results, row, is_second = [], self._bits(0, 15), self._bits(4, 1)
         for sums, packed, tile in triples:
             for step in range(TILE // DEPTH):

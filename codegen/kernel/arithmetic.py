@@ -11,8 +11,8 @@ import struct
 
 import torch
 
-from fusecut.codegen.backends.loops import float8
-from fusecut.codegen.backends.loops.builder import Builder, Val, bits
+from fusecut.codegen.kernel import float8
+from fusecut.codegen.kernel.builder import Builder, Val, bits
 from fusecut.dialects.dtypes import FLOAT8S, HALVES, KERNEL_ELEMENTS
 from fusecut.dialects.scalar.terms import COMPARISONS
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusecut.codegen.backends.loops.builder import Builder, Val
+from fusecut.codegen.kernel.builder import Builder, Val
 from fusecut.dialects.philox import KEY_STEPS, MULTIPLIERS, ROUNDS
 
 

@@ -6,8 +6,8 @@ import math
 
 import torch
 
-from fusecut.codegen.backends.loops.arithmetic import Arithmetic
-from fusecut.codegen.backends.loops.builder import Val, vector_type
+from fusecut.codegen.kernel.arithmetic import Arithmetic
+from fusecut.codegen.kernel.builder import Val, vector_type
 
 _LIBDEVICE_NAMES = {"abs": "fabs", "round": "rint"}
 

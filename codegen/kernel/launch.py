@@ -11,10 +11,10 @@ from typing import Any, TypeAlias
 
 import torch
 
-from fusecut.codegen.backends.loops.cuda_threads import ALIGNMENT
-from fusecut.codegen.backends.loops.interface import ERROR_WORD, Dispatch, Scalar
-from fusecut.codegen.backends.loops.variants import Variant
 from fusecut.codegen.iree import compiler
+from fusecut.codegen.kernel.cuda_threads import ALIGNMENT
+from fusecut.codegen.kernel.interface import ERROR_WORD, Dispatch, Scalar
+from fusecut.codegen.kernel.variant import Variant
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.scalar import indexing

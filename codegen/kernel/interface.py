@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from fusecut.codegen.backends.loops.builder import Builder, Val
+from fusecut.codegen.kernel.builder import Builder, Val
 from fusecut.dialects.ir.expr import Size
 
 ERROR_WORD = -1  # as a buffer number: one int32 where a CPU kernel reports a failed check

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
 from typing import TypeAlias
 
-from fusecut.codegen.backends.loops.builder import Builder, Val
-from fusecut.codegen.backends.loops.interface import Interface
+from fusecut.codegen.kernel.builder import Builder, Val
+from fusecut.codegen.kernel.interface import Interface
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Call, Expr, Size
 

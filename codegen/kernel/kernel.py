@@ -1,9 +1,8 @@
-"""A fusion group as a callable. It picks a variant for each call's sizes and addresses, compiling it if need be."""
+"""A generated kernel as a callable. It picks a variant for each call's sizes and addresses, compiling it if need be."""
 
 from __future__ import annotations
 
 import os
-import re
 import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -13,19 +12,16 @@ from typing import Any, Self
 import torch
 from torch.autograd import profiler
 
-from fusecut.codegen.backends.loops import launch
-from fusecut.codegen.backends.loops.cuda_threads import ALIGNMENT
-from fusecut.codegen.backends.loops.variants import Variant, make_variant, skew_symbol
 from fusecut.codegen.iree import compiler
-from fusecut.dialects.ir import attributes as attr, expr
+from fusecut.codegen.kernel import launch
+from fusecut.codegen.kernel.cuda_threads import ALIGNMENT
+from fusecut.codegen.kernel.variant import Variant, skew_symbol
+from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.graph import Node, Source
-from fusecut.dialects.loops import lowering
 from fusecut.dialects.loops.body import Body
 from fusecut.dialects.memo import Memo
-from fusecut.dialects.target import Target
 from fusecut.runtime import cuda, redirects, trace
 
-_MAX_NAMED_OPS = 5
 _MAX_REMEMBERED_SIZES = 2048
 _lock = threading.Lock()
 os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
@@ -35,31 +31,13 @@ class KernelWarning(UserWarning):
     """A kernel failed to compile, and its ops run in PyTorch."""
 
 
-def _name(node: Node) -> str:
-    assert node.body is not None
-    ops = (re.sub(r"\W", "_", op.name.split(".")[1]).strip("_") for op in node.body.nodes if not op.is_view)
-    names = list(dict.fromkeys(ops))
-    telling = [name for name in names if name not in ("to_copy", "clone", "full")] or names
-    return "_".join(["fusecut", *telling[-_MAX_NAMED_OPS:]])
-
-
-def shared_buffers(node: Node) -> dict[int, int]:
-    """Buffer -> the result that is written in its memory, for every buffer of an in-place update."""
-    shared: dict[int, int] = {}
-    for result, operand in enumerate(node.attrs.get(attr.WRITES, ()), len(node.args)):
-        if operand >= 0:
-            same = (number for number, arg in enumerate(node.args) if arg.root is node.args[operand].root)
-            shared |= dict.fromkeys((*same, result), result)
-    return shared
-
-
 class Variants:
     """The variants of all kernels with one structure, so that equal layers are scheduled once."""
 
-    def __init__(self, name: str, bodies: Sequence[Body], shared: Mapping[int, int], target: Target) -> None:
-        self.name, self.bodies, self.shared = name, bodies, shared
+    def __init__(self, name: str, bodies: Sequence[Body]) -> None:
+        self.name, self.bodies = name, bodies
         self.device = torch.device(bodies[0].device)
-        self.architecture = compiler.architecture(self.device.type, target)
+        self.architecture = compiler.architecture(self.device.type, bodies[0].target)
         self.made: dict[tuple[int, ...], list[Variant]] = {}
         self.binders: dict[tuple[Variant, int], launch.Binder] = {}
         self.warned = False
@@ -67,7 +45,7 @@ class Variants:
         self.latest: dict[tuple, tuple[tuple, Callable[..., bool]]] = {}
 
     def make(self, values: Mapping[str, int], misaligned: tuple[int, ...]) -> Variant:
-        return make_variant(self.name, self.bodies, self.shared, values, misaligned)
+        raise NotImplementedError
 
     def serving(self, values: Mapping[str, int], misaligned: tuple[int, ...] = ()) -> Variant:
         with _lock:
@@ -90,15 +68,6 @@ class Variants:
 
 
 shared_variants: Memo[Variants] = Memo(4096)
-
-
-def variants_of_group(node: Node, target: Target) -> Variants:
-    body, shared = node.body, shared_buffers(node)
-    assert body is not None
-    return shared_variants.get(
-        (lowering.structure(body), attr.lowering_key(node.attrs), target, *shared.items()),
-        lambda: Variants(_name(node), lowering.lower(body, target, node.attrs.get(attr.PARTS, ())), shared, target),
-    )
 
 
 class Kernel:

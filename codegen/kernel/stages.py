@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from fusecut.codegen.backends.loops.emitter import Primitives
-from fusecut.codegen.backends.loops.interface import Dispatch
+from fusecut.codegen.kernel.emitter import Primitives
+from fusecut.codegen.kernel.interface import Dispatch
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Body
 

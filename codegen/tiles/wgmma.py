@@ -1,20 +1,22 @@
-"""Products of tiles on Hopper, where one instruction serves a warpgroup and reads shared memory by itself."""
+"""`dot` on Hopper, where one instruction serves a warpgroup and reads shared memory by itself."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from fusecut.codegen.backends.attention.cores import (
+from fusecut.codegen.kernel.builder import Val
+from fusecut.codegen.tiles.cores import (
     DEPTH,
     PANEL_BYTES,
     PANEL_COLUMNS,
     ROW_BYTES,
+    TILE,
     TILE_ALIGNMENT,
+    SharedTile,
     TensorCores,
+    padded,
     slots,
 )
-from fusecut.codegen.backends.loops.builder import Val
-from fusecut.dialects.attention.ops import TILE
 
 _SWIZZLE_128 = 1 << 62
 
@@ -33,10 +35,10 @@ class Wgmma(TensorCores):
     def finish_copies(self) -> None:
         self.assembly("cp.async.wait_all; fence.proxy.async.shared::cta;", [], [])
 
-    def _descriptor(self, tile: Val, offset: int, between_panels: int = 16) -> Val:
+    def _descriptor(self, tile: SharedTile, offset: int, between_panels: int = 16) -> Val:
         """Addresses and distances are in units of 16 bytes."""
         b = self.builder
-        start = b.resize(b.arith("shrui", b.arith("andi", tile, 0x3FFFF), 4), "i64", signed=False)
+        start = b.resize(b.arith("shrui", b.arith("andi", tile.address, 0x3FFFF), 4), "i64", signed=False)
         return b.arith(
             "addi", start, _SWIZZLE_128 | TILE_ALIGNMENT >> 4 << 32 | between_panels >> 4 << 16 | offset >> 4
         )
@@ -51,10 +53,10 @@ class Wgmma(TensorCores):
         results = iter(self.assembly(text, ["f32"] * sum(counts), operands, initial))
         return [[next(results) for _ in range(count)] for count in counts]
 
-    def products(self, pairs: Sequence[tuple[Val, Val, int]]) -> list[list[Val]]:
+    def dot(self, pairs: Sequence[tuple[SharedTile, SharedTile]]) -> list[list[Val]]:
         count, code, operands = TILE // 2, list[str](), list[Val]()
-        for number, (left, right, width) in enumerate(pairs):
-            for column in range(0, width, DEPTH):
+        for number, (left, right) in enumerate(pairs):
+            for column in range(0, padded(left.columns), DEPTH):
                 slot = count * len(pairs) + len(operands)
                 offset = column // PANEL_COLUMNS * PANEL_BYTES + 2 * (column % PANEL_COLUMNS)
                 operands += [self._descriptor(left, offset), self._descriptor(right, offset)]
@@ -63,7 +65,7 @@ class Wgmma(TensorCores):
                 code.append(self._instruction(number * count, count, f"${slot}, ${slot + 1}, {flags}"))
         return self._run(code, [count] * len(pairs), operands, [])
 
-    def accumulate(self, triples: Sequence[tuple[Sequence[Val], Sequence[Val], Val]]) -> list[list[Val]]:
+    def dot_add(self, triples: Sequence[tuple[Sequence[Val], Sequence[Val], SharedTile]]) -> list[list[Val]]:
         counts, code, operands = [len(sums) for sums, _, _ in triples], list[str](), list[Val]()
         for number, (sums, packed, tile) in enumerate(triples):
             for step in range(TILE // DEPTH):

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from fusecut.codegen.backends.loops.builder import Builder, Val, bits, vector_type
-from fusecut.codegen.backends.loops.indices import Indices, unclamped
+from fusecut.codegen.kernel.builder import Builder, Val, bits, vector_type
+from fusecut.codegen.kernel.indices import Indices, unclamped
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from fusecut.codegen.backends.loops.tiling import power_of_two
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 
@@ -65,3 +64,7 @@ class NoAssumptions(Assumptions):
 
     def is_narrow(self, size: Size) -> bool:
         return isinstance(size, int) and super().is_narrow(size)
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()

@@ -7,11 +7,11 @@ from functools import partial
 
 import torch
 
-from fusecut.codegen.backends.loops import philox
-from fusecut.codegen.backends.loops.arithmetic import Arithmetic
-from fusecut.codegen.backends.loops.builder import Val, bits
-from fusecut.codegen.backends.loops.cuda_math import CudaArithmetic
-from fusecut.codegen.backends.loops.emitter import Primitives
+from fusecut.codegen.kernel import philox
+from fusecut.codegen.kernel.arithmetic import Arithmetic
+from fusecut.codegen.kernel.builder import Val, bits
+from fusecut.codegen.kernel.cuda_math import CudaArithmetic
+from fusecut.codegen.kernel.emitter import Primitives
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.scalar import indexing

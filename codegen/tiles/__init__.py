@@ -1,0 +1,1 @@
+"""The vocabulary of kernels on tensor cores: tiles in shared memory, a pipeline of loads, `dot` and accumulators."""
