@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from fusecut.codegen.host.program import Program
-from fusecut.dialects.ir.graph import Module, Source
+from fusecut.dialects.ir import refusals
+from fusecut.dialects.ir.graph import Module
+from fusecut.dialects.ir.refusals import Refusal
 
 
 @dataclass(frozen=True)
@@ -18,15 +20,6 @@ class Compiled:
     programs: dict[str, Program]
     # How it came about: `loaded`, `stored` or why it is not cached, and the layers that were traced once.
     notes: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Refusal:
-    """A rewrite found what it looks for at `source`, and left it alone."""
-
-    rewrite: str
-    reason: str
-    source: Source | None
 
 
 @dataclass(eq=False)
@@ -52,6 +45,7 @@ def recording() -> Iterator[Record]:
 def compiled(graph: Compiled) -> None:
     for record in _open:
         record.graphs.append(graph)
+    refused(refusals.of(graph.module.functions["forward"]))
 
 
 def uncompiled(reason: str) -> None:
@@ -60,6 +54,6 @@ def uncompiled(reason: str) -> None:
             record.reasons.append(reason)
 
 
-def refused(refusals: Iterable[Refusal]) -> None:
+def refused(found: Sequence[Refusal]) -> None:
     for record in _open:
-        record.refusals[:] = dict.fromkeys([*record.refusals, *refusals])
+        record.refusals[:] = dict.fromkeys([*record.refusals, *found])

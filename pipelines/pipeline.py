@@ -20,7 +20,6 @@ from fusecut.pipelines.matmul import (
     accumulate_gradients,
     accumulate_matmuls,
     align_matmuls,
-    chunk_columns,
     form_matmuls,
     lower_matvecs,
     mark_gradients,
@@ -32,7 +31,6 @@ from fusecut.pipelines.min_cut import min_cut
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.passes import (
     channels_last,
-    chunk_activations,
     drop_absent_tangents,
     exclude_views,
     follow_permutations,
@@ -53,6 +51,7 @@ from fusecut.pipelines.passes import (
     split_biases,
     thread_rng,
 )
+from fusecut.pipelines.tiling import tile
 
 _IN_ORDER = (
     thread_rng,  # before anything is merged or copied: two random ops must never look equal
@@ -62,6 +61,7 @@ _IN_ORDER = (
     lower_complex,
     simplify,
     select_early,
+    tile,  # while each matmul is as the user wrote it
     follow_permutations,
     split_biases,
     channels_last,
@@ -77,8 +77,7 @@ _IN_ORDER = (
     min_cut,
     drop_absent_tangents,  # after the cut, so that one forward serves every set of tangents
     simplify,
-    chunk_activations,
-    chunk_columns,
+    tile,
     accumulate_gradients,  # after the passes that make chunks
     lift_rng,
     fuse,
@@ -95,30 +94,12 @@ PIPELINE = tuple(file.__name__.rpartition(".")[2].replace("_", "-") for file in 
 PASSES: dict[str, ModuleType] = dict(zip(PIPELINE, _IN_ORDER))
 UP_TO_THE_CUT = PIPELINE[: PIPELINE.index("min-cut") + 1]
 AFTER_THE_CUT = PIPELINE[len(UP_TO_THE_CUT) :]
-# The passes that only make a program faster or smaller. `verify` leaves each out in turn.
-OPTIONAL = (
-    *(
-        "move-fills",
-        "lower-complex",
-        "simplify",
-        "select-early",
-        "follow-permutations",
-        "split-biases",
-        "channels-last",
-    ),
-    *("lower-pooling", "slim-gradients", "lower-matvecs"),
-    *("scale-matmuls", "merge-matmuls", "align-matmuls", "accumulate-matmuls", "widen-matmuls"),
-    *(
-        "form-attention",
-        "chunk-columns",
-        "accumulate-gradients",
-        "order",
-        "overlap-collectives",
-        "reinplace",
-        "mark-gradients",
-        "fuse",
-    ),
+_NEEDED = (
+    *("thread-rng", "shield-saved", "form-matmuls", "min-cut", "drop-absent-tangents", "lift-rng"),
+    *("exclude-views", "place-copies", "lower-functionalization"),
 )
+# The passes that only make a program faster or smaller. `verify` leaves each out in turn.
+OPTIONAL = tuple(name for name in PASSES if name not in _NEEDED)
 
 
 def run_pass(name: str, module: Module, options: Options) -> None:

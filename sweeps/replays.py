@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusecut
 from fusecut.dialects.target import tuned
-from fusecut.runtime import cuda_graphs
+from fusecut.runtime.graphs import timing
 from sweeps import compare, runner
 from sweeps.runner import FAILED, Result
 
@@ -310,7 +310,7 @@ def generate(seed: int) -> list[Callable[[Run], None]]:
 def _counting_replays() -> Iterator[mock.Mock]:
     """In the block every graph is worth capturing, and every activation worth redirecting."""
     with (
-        mock.patch.object(cuda_graphs, "_favour_a_graph", lambda *args: True),
+        mock.patch.object(timing, "favour_a_graph", lambda *args: True),
         tuned(min_redirected_bytes=4096, min_redirected_argument_bytes=0),
         mock.patch.object(
             torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=torch.cuda.CUDAGraph.replay

@@ -8,7 +8,7 @@ import torch
 
 from fusecut.dialects.target import tuned
 from fusecut.frontend.cache import key
-from fusecut.runtime import cuda_graphs
+from fusecut.runtime.graphs import replayer
 
 _AVAILABLE = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 _WANTED = os.environ.get("FUSECUT_TEST_DEVICES", "cpu,cuda").replace(",", " ").split()
@@ -31,7 +31,7 @@ def fresh_compiler() -> Iterator[None]:
     torch.manual_seed(0)
     yield
     torch.compiler.reset()
-    cuda_graphs._threads.clear()
+    replayer._threads.clear()
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,8 @@ from torch import nn
 
 import fusecut
 from fusecut.codegen.backends.aten import AtenBackend
-from fusecut.runtime import cuda_graphs, trace
+from fusecut.runtime import trace
+from fusecut.runtime.graphs import timing
 from sweeps import replays
 from tests.support import noise
 
@@ -24,7 +25,7 @@ STEPS = 8
 @pytest.fixture(autouse=True)
 def replayed(monkeypatch, tune):
     """Makes every graph worth capturing, and counts the replays of forward."""
-    monkeypatch.setattr(cuda_graphs, "_favour_a_graph", lambda *args: True)
+    monkeypatch.setattr(timing, "favour_a_graph", lambda *args: True)
     # Other tests may hold up the GPU, and their peak says nothing of this one's.
     tune(patience_seconds=0.75)
     torch.cuda.reset_peak_memory_stats()
@@ -105,8 +106,8 @@ def test_other_allocators(setting):
     code = """
 import torch, fusecut
 model = torch.nn.Sequential(torch.nn.Linear(64, 64), torch.nn.GELU(), torch.nn.LayerNorm(64)).cuda()
-from fusecut.runtime import cuda_graphs
-cuda_graphs._favour_a_graph = lambda *args: True
+from fusecut.runtime.graphs import timing
+timing.favour_a_graph = lambda *args: True
 report = fusecut.verify(model, torch.randn(8, 64, device="cuda"))
 assert report.ok and report.replayed == (torch.cuda.get_allocator_backend() == "native"), report
 """

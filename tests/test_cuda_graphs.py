@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusecut
-from fusecut.runtime import cuda_graphs, redirects
-from fusecut.runtime.replayable import Replayable
+from fusecut.runtime.graphs import redirects, timing
+from fusecut.runtime.graphs.replayable import Replayable
 from tests.support import noise
 from tests.test_double_backward import residual
 
@@ -22,7 +22,7 @@ STEPS = 8
 def replays(monkeypatch):
     """Makes every graph worth capturing, and lists the replays."""
     seen, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(cuda_graphs, "_favour_a_graph", lambda *args: True)
+    monkeypatch.setattr(timing, "favour_a_graph", lambda *args: True)
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: (seen.append(self), replay(self)))
     return seen
 

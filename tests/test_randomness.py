@@ -17,7 +17,7 @@ from fusecut.dialects.memo import Memo
 from fusecut.dialects.scalar import random_ops
 from fusecut.frontend.importer import eager_dropout
 from fusecut.runtime import random_ops_in_pytorch, rng
-from fusecut.runtime.capture import Capture
+from fusecut.runtime.graphs.capture import Capture
 from tests import simt
 from tests.support import noise, observing
 from tests.test_regions import NESTINGS, assert_replays, drop, positive, recompute, region, smallest_budget
@@ -310,7 +310,7 @@ def test_a_draw_is_not_replayed_in_another_capture(monkeypatch):
 def test_our_graphs_draw_what_plain_calls_draw(name, smallest, device, monkeypatch):
     needs_cuda(device)
     (fn, masks), x, runs, replays = NESTINGS[name], positive(device), [], []
-    monkeypatch.setattr("fusecut.runtime.cuda_graphs._favour_a_graph", lambda *args: True)
+    monkeypatch.setattr("fusecut.runtime.graphs.timing.favour_a_graph", lambda *args: True)
     # Not every CUDA graph counts: a process replays one of its own when it first checks how dropout draws.
     replay = Capture.run_forward
     monkeypatch.setattr(Capture, "run_forward", lambda self, args: replays.append(self) or replay(self, args))

@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusecut
 from fusecut.codegen.backends.aten import AtenBackend
-from fusecut.runtime import cuda, gradient_blocks
+from fusecut.runtime import cuda
+from fusecut.runtime.graphs import gradient_blocks
 from tests.support import noise
 from tests.test_cuda_graph_faults import mlp, replayed, steps  # noqa: F401
 
@@ -46,7 +47,7 @@ def gradients(model):
 
 
 def in_a_process(function, **environment):
-    code = f"from fusecut.runtime import cuda_graphs as g; g._favour_a_graph = lambda *_: True; import {__name__} as t"
+    code = f"from fusecut.runtime.graphs import timing as g; g.favour_a_graph = lambda *_: True; import {__name__} as t"
     subprocess.run([sys.executable, "-c", f"{code}; t.{function}"], env=os.environ | environment, check=True)
 
 

@@ -10,9 +10,10 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusecut.dialects.target import for_gpu
 from fusecut.dialects.tuning import Tuning
-from fusecut.runtime import allocator, cuda_graphs, library_flags, stream_capture, torch_api
-from fusecut.runtime.capture import Capture, Functions
-from fusecut.runtime.pool import Lease
+from fusecut.runtime import library_flags, torch_api
+from fusecut.runtime.graphs import allocator, replayer, stream_capture, timing
+from fusecut.runtime.graphs.capture import Capture, Functions
+from fusecut.runtime.graphs.pool import Lease
 
 # What the stand-ins report.
 MACHINE = SimpleNamespace()
@@ -29,8 +30,10 @@ class StandIn(Capture):
         self.pool, self.stream, self.token = pool, 0, 1
         self.blocks = SimpleNamespace(claim=lambda: MACHINE.gradients_are_free) if gives else None
         self.number, self.spared = next(pool.numbers), pool.hold_only_what_is_lent()
-        self.forward = SimpleNamespace(moved=lambda args: [])
-        self.backward = SimpleNamespace(moved=lambda args: args[0].data_ptr() != self.address)
+        self.forward = SimpleNamespace(placements=SimpleNamespace(moved=lambda args: []))
+        self.backward = SimpleNamespace(
+            placements=SimpleNamespace(moved=lambda args: args[0].data_ptr() != self.address)
+        )
         self.described, self.description, self.flags = [], (), library_flags.current()
         if holds:
             pool.held[self.number] = []
@@ -64,19 +67,19 @@ def captures(monkeypatch):
     monkeypatch.setattr(allocator, "usual_peak", lambda device: 0)
     monkeypatch.setattr(allocator, "has_room", lambda device, nbytes: nbytes <= MACHINE.free_bytes)
     monkeypatch.setattr(allocator, "on_running_out", MACHINE.observers.add)
-    monkeypatch.setattr(cuda_graphs, "_capturers", weakref.WeakSet())
-    monkeypatch.setattr(cuda_graphs, "Capture", StandIn)
-    monkeypatch.setattr(cuda_graphs.Replayer, "_may_replay", lambda self: True)
-    monkeypatch.setattr(cuda_graphs, "_favour_a_graph", lambda *args: True)
+    monkeypatch.setattr(replayer, "_capturers", weakref.WeakSet())
+    monkeypatch.setattr(replayer, "Capture", StandIn)
+    monkeypatch.setattr(replayer.Replayer, "_may_replay", lambda self: True)
+    monkeypatch.setattr(timing, "favour_a_graph", lambda *args: True)
     monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: event)
     monkeypatch.setattr(torch_api, "current_stream", lambda device: 0)
     monkeypatch.setattr(torch_api, "keeps_graph", lambda: False)
     return StandIn.made
 
 
-def replayer(**changes):
+def new_replayer(**changes):
     functions = Functions(lambda args: [args[0], torch.ones(1)], list, 1, [0], (), [0], 0)
-    return cuda_graphs.Replayer(functions._replace(tuning=for_gpu(None).tuning, **changes))
+    return replayer.Replayer(functions._replace(tuning=for_gpu(None).tuning, **changes))
 
 
 def step(target, *sizes, layers=None, order=-1):
@@ -93,7 +96,7 @@ def parameters(count):
 
 
 def test_the_fourth_call_with_some_sizes_is_captured(captures):
-    target = replayer()
+    target = new_replayer()
     for size in (5, 3, 5, 3, 5, 3, 5):
         assert not captures
         step(target, size)
@@ -103,7 +106,7 @@ def test_the_fourth_call_with_some_sizes_is_captured(captures):
 
 
 def test_tangents_are_not_taken_for_those_of_another_size(captures):
-    target = replayer()
+    target = new_replayer()
     for _ in range(6):
         step(target, 5, 3)
     assert not captures
@@ -114,18 +117,18 @@ def test_tangents_are_not_taken_for_those_of_another_size(captures):
 
 @pytest.mark.parametrize("layers", [parameters(3), parameters(1) * 3], ids=["three layers", "one layer thrice"])
 def test_each_call_of_a_step_gets_a_capture(captures, layers):
-    target = replayer()
+    target = new_replayer()
     steps = [step(target, 5, 5, 5, layers=layers) for _ in range(4)]
     assert steps == ["", *["f0 f1 f2 b2 b1 b0"] * 3] and len(captures) == 3
 
 
 def test_a_backward_that_would_overwrite_a_later_calls_saved_tensors_simply_runs(captures):
-    target, layers = replayer(), parameters(3)
+    target, layers = new_replayer(), parameters(3)
     assert [step(target, 5, 5, 5, layers=layers, order=0) for _ in range(3)][-1] == "f0 f1 f2 b2"
 
 
 def test_layers_may_be_skipped_but_another_order_is_recorded_again(captures):
-    target, layers = replayer(), parameters(3)
+    target, layers = new_replayer(), parameters(3)
     for _ in range(2):
         step(target, 5, 5, 5, layers=layers)
     assert step(target, 5, 5, layers=layers[::2]) == "f0 f2 b2 b0"
@@ -134,13 +137,13 @@ def test_layers_may_be_skipped_but_another_order_is_recorded_again(captures):
 
 
 def test_steps_of_two_sizes_take_turns_in_the_pool(captures):
-    target, layers = replayer(), parameters(2)
+    target, layers = new_replayer(), parameters(2)
     steps = [step(target, size, size, layers=layers) for size in (5, 3) * 6]
     assert steps[-2:] == ["f0 f1 b1 b0", "f2 f3 b3 b2"] and len(target.pool.held) == 2
 
 
 def test_results_that_never_get_a_backward_add_no_captures(captures):
-    target = replayer()
+    target = new_replayer()
     for _ in range(4):
         step(target, 5)
     kept = [target.forward([torch.ones(5), None]) for _ in range(9)]
@@ -148,7 +151,7 @@ def test_results_that_never_get_a_backward_add_no_captures(captures):
 
 
 def test_a_second_thread_stops_captures(captures):
-    target = replayer()
+    target = new_replayer()
     other = threading.Thread(target=step, args=(target, 5))
     other.start()
     other.join()
@@ -159,7 +162,7 @@ def test_a_second_thread_stops_captures(captures):
 
 def test_a_thread_that_may_use_the_gpu_delays_captures(captures, tune):
     tune(calls_before_retry=1)
-    target, done = replayer(), threading.Event()
+    target, done = new_replayer(), threading.Event()
     idle, busy = threading.Thread(target=done.wait), threading.Thread(target=lambda: done.wait(), name="loader")
     idle.start()
     assert stream_capture.thread_in_the_way() is None
@@ -177,7 +180,7 @@ def test_a_thread_that_may_use_the_gpu_delays_captures(captures, tune):
 
 @pytest.mark.parametrize("also_outside", [False, True])
 def test_a_graph_that_only_backward_calls_is_captured_there(captures, also_outside):
-    target = replayer()
+    target = new_replayer()
     if also_outside:
         step(target, 5)
     for _ in range(6):
@@ -189,7 +192,7 @@ def test_a_graph_that_only_backward_calls_is_captured_there(captures, also_outsi
 
 @pytest.mark.parametrize("use", ["dropped", "kept", "two sizes"])
 def test_only_gradients_that_each_step_drops_are_given_away(captures, use):
-    target, kept = replayer(), []
+    target, kept = new_replayer(), []
     for number in range(10):
         results = target.forward([torch.ones(5 + (use == "two sizes" and number % 2)), None])
         kept += (target.backward(results[::-1]) or []) * (use == "kept")
@@ -198,21 +201,21 @@ def test_only_gradients_that_each_step_drops_are_given_away(captures, use):
 
 
 def test_gradients_that_the_allocator_withholds_are_copied_from_then_on(captures):
-    target = replayer()
+    target = new_replayer()
     assert [step(target, 5) for _ in range(5)][-1] == "f0 b0"
     MACHINE.gradients_are_free = False
     assert [step(target, 5) for _ in range(2)] == ["f0 b0"] * 2 and StandIn.gifts == [True, False]
 
 
 def test_a_pool_with_gradients_in_it_takes_no_second_capture(captures):
-    target, layers = replayer(), parameters(2)
+    target, layers = new_replayer(), parameters(2)
     for layer in [layers[0]] * 5 + layers * 2:
         last = step(target, 5, layers=[layer])
     assert last and StandIn.gifts == [True, False, False]
 
 
 def test_a_busy_device_delays_a_capture_and_is_waited_for_ever_more_rarely(captures):
-    target, MACHINE.is_idle = replayer(), False
+    target, MACHINE.is_idle = new_replayer(), False
     for _ in range(20):
         step(target, 5)
     assert not captures and [number for number, wait in enumerate(MACHINE.waits) if wait] == [0, 1, 2, 4, 8, 16]
@@ -221,7 +224,7 @@ def test_a_busy_device_delays_a_capture_and_is_waited_for_ever_more_rarely(captu
 
 
 def test_a_capture_waits_until_its_pool_fits_beside_the_usual_peak(captures):
-    target, MACHINE.free_bytes = replayer(footprint=lambda args: 1 << 30), 1 << 30
+    target, MACHINE.free_bytes = new_replayer(footprint=lambda args: 1 << 30), 1 << 30
     assert not any(step(target, 5) for _ in range(8))
     MACHINE.free_bytes = 2 << 30
     assert [step(target, 5) for _ in range(Tuning.calls_before_retry)][-1] == "f0 b0"
@@ -230,10 +233,10 @@ def test_a_capture_waits_until_its_pool_fits_beside_the_usual_peak(captures):
 @pytest.mark.parametrize("cause", ["a larger call", "another graph", "out of memory", "a deleted model", None])
 def test_captures_are_given_up_when_their_memory_is_needed(captures, cause):
     MACHINE.free_bytes = 10 << 30
-    target, layers = replayer(footprint=lambda args: len(args[0]) << 30), parameters(1)
+    target, layers = new_replayer(footprint=lambda args: len(args[0]) << 30), parameters(1)
     assert [step(target, 5, layers=layers) for _ in range(4)][-1]
     step(target, 9 if cause == "a larger call" else 6, layers=layers)
-    step(replayer(footprint=lambda args: (9 if cause == "another graph" else 1) << 30), 5)
+    step(new_replayer(footprint=lambda args: (9 if cause == "another graph" else 1) << 30), 5)
     for observer in MACHINE.observers if cause == "out of memory" else ():
         observer(0)
     if cause == "a deleted model":
@@ -242,7 +245,7 @@ def test_captures_are_given_up_when_their_memory_is_needed(captures, cause):
 
 
 def test_captures_stay_while_a_backward_needs_them(captures):
-    target = replayer()
+    target = new_replayer()
     for _ in range(4):
         step(target, 5)
     results = target.forward([torch.ones(5), None])
@@ -255,8 +258,8 @@ def test_captures_stay_while_a_backward_needs_them(captures):
 
 
 def test_a_graph_replays_on_its_own_device_whichever_is_current(captures, monkeypatch):
-    target, current = replayer(device=1), []
-    monkeypatch.setattr(cuda_graphs.Replayer, "_may_replay", lambda self: current.append(MACHINE.device) or True)
+    target, current = new_replayer(device=1), []
+    monkeypatch.setattr(replayer.Replayer, "_may_replay", lambda self: current.append(MACHINE.device) or True)
     assert [step(target, 5) for _ in range(4)][-1] == "f0 b0"
     assert set(current) == {1} and MACHINE.device == 0
 
@@ -275,7 +278,7 @@ def test_a_lease_lasts_while_a_view_or_the_storage_is_held_or_after_a_move():
 
 def test_only_a_size_that_stays_displaces_another(captures, tune):
     tune(max_replayed_sizes=2)
-    target = replayer()
+    target = new_replayer()
     for size in (1, 2, *(3, 4) * 12):
         step(target, size)
     assert not captures
@@ -284,7 +287,7 @@ def test_only_a_size_that_stays_displaces_another(captures, tune):
 
 @pytest.mark.parametrize(("calls", "replays_at_last"), [(8, False), (40, True)])
 def test_recordings_that_paid_are_not_counted(captures, calls, replays_at_last):
-    target = replayer()
+    target = new_replayer()
     for _ in range(2 * Tuning.max_recordings):
         for capture in (each for sized in target.by_sizes.values() for each in sized.captures.get((), ())):
             capture.forward.moved = lambda args: [0]
@@ -294,7 +297,7 @@ def test_recordings_that_paid_are_not_counted(captures, calls, replays_at_last):
 
 def test_other_library_flags_get_graphs_of_their_own(captures, request):
     request.addfinalizer(lambda: torch._C._set_cudnn_benchmark(False))
-    target = replayer()
+    target = new_replayer()
     for count, benchmark in enumerate((False, True), 1):
         torch._C._set_cudnn_benchmark(benchmark)
         for _ in range(4):
@@ -315,12 +318,12 @@ def test_other_library_flags_get_graphs_of_their_own(captures, request):
     ],
 )
 def test_memory_that_a_graph_would_double_raises_the_bar(host_ms, device_ms, result_mib, gradient_mib, pays):
-    def timing(host_ms, device_ms):
-        made = cuda_graphs._Timing()
+    def timed(host_ms, device_ms):
+        made = timing.Timing()
         made.host, made.events = host_ms / 1000, [(SimpleNamespace(elapsed_time=lambda end: device_ms), None)]
         made.result_bytes = result_mib << 20
         return made
 
-    for held_up in (timing(9 * host_ms, device_ms), timing(host_ms, 9 * device_ms)):
-        timings = [held_up, timing(host_ms, device_ms)]
-        assert cuda_graphs._favour_a_graph(timings, 0, gradient_mib << 20) == pays
+    for held_up in (timed(9 * host_ms, device_ms), timed(host_ms, 9 * device_ms)):
+        timings = [held_up, timed(host_ms, device_ms)]
+        assert timing.favour_a_graph(timings, 0, gradient_mib << 20, Tuning()) == pays

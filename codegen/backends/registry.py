@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from fusecut.codegen.backends.aten import AtenBackend
 from fusecut.codegen.backends.attention.backend import AttentionBackend
 from fusecut.codegen.backends.base import Backend
@@ -20,4 +22,5 @@ def backend_for(node: Node, target: Target) -> Backend:
 
 
 def seconds(node: Node, target: Target) -> float:
-    return backend_for(node, target).seconds(node, target)
+    """The least offer. It is infinite for a group with a root that no backend takes."""
+    return min((each.seconds(node, target) for each in BACKENDS if each.can_run(node, target)), default=math.inf)

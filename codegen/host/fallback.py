@@ -19,7 +19,8 @@ def in_pytorch(group: Node, symbols: Sequence[str] | None = None) -> Callable[..
     names = sorted(group.symbols) if symbols is None else symbols
     sizes = [Value("int", attrs={attr.SIZE: name}) for name in names]
     body = Graph([*group.body.args, *sizes], group.body.nodes, group.body.outputs)
-    _, run = write_function("fallback", HostPlan(body, Target()), (), {}, trusts_arguments=True)
+    kernels = {op: _StandIn(op) for op in body.nodes if op.body}  # attention as a root
+    _, run = write_function("fallback", HostPlan(body, Target()), (), kernels, trusts_arguments=True)
     first, last = len(group.args), len(group.args) + len(group.results)
 
     def launch(*args: Any) -> None:
@@ -28,3 +29,11 @@ def in_pytorch(group: Node, symbols: Sequence[str] | None = None) -> Callable[..
             fill(result, computed)
 
     return launch
+
+
+class _StandIn:
+    def __init__(self, node: Node) -> None:
+        self.symbols, self.run = sorted(node.symbols), in_pytorch(node)
+
+    def __call__(self, *args: Any) -> None:
+        self.run(*args)

@@ -10,10 +10,10 @@ from fusecut.codegen.host.plan import HostPlan
 from fusecut.codegen.host.program import Program
 from fusecut.dialects.ir import signature
 from fusecut.dialects.tuning import Tuning
-from fusecut.runtime.capture import Functions
-from fusecut.runtime.cuda_graphs import Replayer
-from fusecut.runtime.replayable import Run
-from fusecut.runtime.stream_capture import is_possible
+from fusecut.runtime.graphs.capture import Functions
+from fusecut.runtime.graphs.replayable import Run
+from fusecut.runtime.graphs.replayer import Replayer
+from fusecut.runtime.graphs.stream_capture import is_possible
 
 
 class Demands(NamedTuple):

@@ -21,8 +21,9 @@ from fusecut.dialects.ir import attributes as attr, expr, graph, signature
 from fusecut.dialects.ir.expr import Expr
 from fusecut.dialects.ir.graph import Node, Value, leaves
 from fusecut.dialects.ir.layout import Layout
-from fusecut.runtime import host_support, offload, pooling_in_pytorch, random_ops_in_pytorch, redirects, rng, while_loop
+from fusecut.runtime import host_support, offload, pooling_in_pytorch, random_ops_in_pytorch, rng, while_loop
 from fusecut.runtime.accumulation import Accumulation
+from fusecut.runtime.graphs import redirects
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten._to_copy.default, aten.lift_fresh_copy.default, aten.copy.default)
@@ -306,8 +307,10 @@ class _Writer:
         for result, written in zip(node.results, node.attrs.get(attr.WRITES) or [-1] * len(node.results)):
             if written < 0:
                 self.allocate(result)
-            else:
+            elif result.layout.sizes == node.args[written].layout.sizes:
                 self.lines.append(f"{self.define(result)} = {operands[written]}")
+            else:
+                self.lines.append(f"{self.define(result)} = view({operands[written]}, {_shape(result.layout)}, 0)")
         args = [*operands, *(self.names[result] for result in node.results), *kernel.symbols]
         self.lines.append(f"{self.reference(kernel, 'kernel')}({', '.join(args)})")
 

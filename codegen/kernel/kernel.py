@@ -20,7 +20,8 @@ from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.graph import Node, Source
 from fusecut.dialects.loops.body import Body
 from fusecut.dialects.memo import Memo
-from fusecut.runtime import cuda, redirects, trace
+from fusecut.runtime import cuda, trace
+from fusecut.runtime.graphs import redirects
 
 _MAX_REMEMBERED_SIZES = 2048
 _lock = threading.Lock()

@@ -110,8 +110,10 @@ REACHES = _declare("reaches", tuple, on=(ON_ARGUMENT,))
 # How many results are the caller's, and how many of the others are saved tensors.
 FORWARD_OUTPUTS = _declare("forward_outputs", int, on=(ON_FUNCTION,))
 SAVED_TENSORS = _declare("saved_tensors", int, on=(ON_FUNCTION,))
-# Into how many chunks of rows `chunk-activations` is to cut the function's MLPs.
+# Into how many chunks of rows `tile` is to cut the function's MLPs.
 ROW_CHUNKS = _declare("row_chunks", int, on=(ON_FUNCTION,))
+# What passes have left alone and why, as JSON.
+REFUSALS = _declare("refusals", str, on=(ON_FUNCTION,))
 
 INHERITED = tuple(name for name, declared in DECLARED.items() if declared.is_inherited)
 _LOWERED = tuple(name for name, declared in DECLARED.items() if declared.affects_lowering)

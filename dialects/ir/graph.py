@@ -46,6 +46,7 @@ MAX_POOL_GRADIENT = "fusecut.max_pool_gradient"
 AVERAGE_POOL = "fusecut.average_pool"
 AVERAGE_POOL_GRADIENT = "fusecut.average_pool_gradient"
 WITH_BODIES = (GROUP, ATTENTION)
+ROOTS = (MATMUL, ATTENTION)
 # The ops that call functions of the module, and the attributes that name those.
 CALLEES = {INVOKE: (attr.CALLEE,), COND: (attr.THEN, attr.OTHERWISE), WHILE: (attr.CONDITION, attr.STEP)}
 
@@ -142,6 +143,11 @@ class Node:
     @property
     def callees(self) -> list[str]:
         return [self.attrs[name] for name in CALLEES.get(self.target, ())]
+
+    @property
+    def root(self) -> Node | None:
+        """The matmul or attention in a group, whose other ops are then its epilogue."""
+        return next((op for op in self.body.nodes if op.target in ROOTS), None) if self.body else None
 
     @property
     def is_backward(self) -> bool:

@@ -104,7 +104,13 @@ class _WithBody(_Op):
 
 
 class Group(_WithBody, name="group"):
-    """Pure ops that run as one kernel."""
+    """Pure ops that run as one kernel. One of them may be a matmul or attention: its root."""
+
+    def why_not_inside(self, op: ir.Operation) -> str | None:
+        if op.name not in graph.ROOTS:
+            return why_not_in_group(op)
+        roots = sum(each.operation.name in graph.ROOTS for each in self.body.blocks[0].operations)
+        return "a group has at most one root" if roots > 1 else None
 
 
 class Attention(_WithBody, name="attention"):

@@ -10,7 +10,7 @@ from torch import Tensor
 from fusecut.codegen.host.program import Program
 from fusecut.dialects import facts
 from fusecut.frontend.torch_api.tensors import add_batch_dim, is_legacy_batchedtensor, remove_batch_dim
-from fusecut.runtime.replayable import Run
+from fusecut.runtime.graphs.replayable import Run
 
 # Autograd batches with PyTorch's older `vmap`, which numbers its levels from 1.
 _LEVEL = 1

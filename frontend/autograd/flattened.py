@@ -17,7 +17,7 @@ from torch import Tensor, fx
 from fusecut.frontend.graphs.joint_graph import is_tangent, outputs_of
 from fusecut.frontend.torch_api.aot import PlainAOTOutput, TangentAOTInput
 from fusecut.frontend.torch_api.tensors import is_traceable_wrapper_subclass
-from fusecut.runtime.replayable import Run
+from fusecut.runtime.graphs.replayable import Run
 
 
 def _whole(described: Any) -> Any:

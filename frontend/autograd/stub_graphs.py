@@ -14,7 +14,7 @@ from fusecut.frontend.autograd.executable import Executable
 from fusecut.frontend.graphs.joint_graph import is_tangent, outputs_of
 from fusecut.frontend.importer.fake_values import Examples
 from fusecut.frontend.torch_api.dynamo import LazyGraphModule, TracingContext
-from fusecut.runtime.replayable import Run
+from fusecut.runtime.graphs.replayable import Run
 
 
 def halves(

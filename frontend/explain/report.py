@@ -10,11 +10,11 @@ from pathlib import Path
 
 import jinja2
 
+from fusecut.dialects.ir.refusals import Refusal
 from fusecut.frontend.explain import tables
 from fusecut.frontend.explain.advice import Advice
 from fusecut.frontend.explain.findings import Decision, GraphReport, Kernel
 from fusecut.frontend.explain.timing import Timing
-from fusecut.frontend.record import Refusal
 from fusecut.frontend.trial.dynamo import GraphBreak
 
 

@@ -84,8 +84,10 @@ class Decomposer:
         layouts = [leaf.layout for leaf in leaves(args) if isinstance(leaf, Value)]
         if "norm_backward" in str(op) and len({each.dtype for each in layouts}) > 1 and not layouts[0].is_cuda:
             return False  # tracing gives the statistics the input's dtype, which the CPU's kernel refuses
-        least = self.target.tuning.min_single_op_elements
-        return not any(each.is_cuda and expr.example(each.numel) >= least for each in layouts)
+        tuning = self.target.tuning
+        if any(each.nbytes > tuning.row_chunk_bytes for each in layouts):  # `tile` needs the pieces
+            return False
+        return not any(each.is_cuda and expr.example(each.numel) >= tuning.min_single_op_elements for each in layouts)
 
     def _trace(self, op: Any, rule: Callable[..., Any], args: list[Any], example: Any) -> Graph | None:
         tracer = _Tracer(self)

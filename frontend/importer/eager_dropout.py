@@ -20,7 +20,8 @@ from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.graph import Value
 from fusecut.dialects.scalar import random_ops
 from fusecut.frontend.torch_api.tensors import unset_fake_temporarily
-from fusecut.runtime import random_ops_in_pytorch, rng, stream_capture
+from fusecut.runtime import random_ops_in_pytorch, rng
+from fusecut.runtime.graphs import stream_capture
 
 _BLOCK = 256
 _VECTOR_BYTES = 16

@@ -77,6 +77,14 @@ class Examples:
             return None
         return self.size_of_formula(size.node.expr)
 
+    def _stride(self, stride: int | torch.SymInt) -> Size | None:
+        """PyTorch multiplies `max(1, size)` for a stride. That differs from `size` only where there is no element."""
+        if isinstance(stride, int) or stride.node.is_nested_int() or not stride.node.expr.has(functions.Max):
+            return self.size(stride)
+        return self.size_of_formula(
+            stride.node.expr.replace(_is_at_least_one, lambda call: max(call.args, key=_is_not_one))
+        )
+
     def size_of_formula(self, formula: sympy.Expr) -> Size | None:
         if formula not in self.sizes:
             self.sizes[formula] = self._parse(formula) if formula.free_symbols <= self.symbols.keys() else None
@@ -92,7 +100,7 @@ class Examples:
         device = str(example.device)
         is_plain = storage_of(example) is not None and example.dtype in ELEMENT_TYPES
         if is_plain and not (example.is_conj() or example.is_neg() or example._is_zerotensor()):
-            found: list[Any] = [self.size(size) for size in (*example.shape, *example.stride(), offset)]
+            found: list[Any] = [*map(self.size, example.shape), *map(self._stride, (*example.stride(), offset))]
             if None not in found:
                 rank = example.dim()
                 return Layout(tuple(found[:rank]), tuple(found[rank:-1]), example.dtype, device, found[-1])
@@ -141,6 +149,14 @@ class Examples:
             return self.sym_ints[saved.attrs[attr.SIZE]]
         with self.fake_mode.shape_env.ignore_fresh_unbacked_symbols():
             return self.fake_mode.shape_env.create_unbacked_symint()
+
+
+def _is_at_least_one(formula: sympy.Expr) -> bool:
+    return isinstance(formula, functions.Max) and len(formula.args) == 2 and 1 in formula.args
+
+
+def _is_not_one(formula: sympy.Expr) -> bool:
+    return bool(formula != 1)
 
 
 class _Printer(PythonPrinter):

@@ -8,13 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.errors import Refused
 from fusecut.frontend.graphs import modes
-from fusecut.frontend.graphs.dynamo_graph import CHEAP, argument, example, is_plain, op_name
+from fusecut.frontend.graphs.dynamo_graph import CHEAP, argument, example, hint, is_plain, op_name, same
 from fusecut.frontend.graphs.effects import Effects
-from fusecut.frontend.rewrites.row_chains import path_from_linear, reduction_of
 from fusecut.frontend.torch_api.tensors import tree_leaves
 
+RESHAPES = ("view", "reshape", "flatten")
+CASTS = ("float", "to", "contiguous")
+_SOFT_CAPS = ("mul", "div", "truediv", "tanh")
 # What may follow the loss. Autocast changes none of these.
 _AFTER_THE_LOSS = frozenset(["add", "sub", "mul", "div", "truediv", "neg", "float", "to", "detach", "clone"])
 
@@ -71,9 +74,9 @@ def makers_of_labels(loss: fx.Node, effects: Effects) -> list[fx.Node]:
 
 def head_of(loss: fx.Node, effects: Effects) -> Head:
     """Raises Refused."""
-    if reduction_of(loss) not in ("mean", "sum"):
+    if _reduction_of(loss) not in ("mean", "sum"):
         raise Refused("the loss is not a mean or sum")
-    path = path_from_linear(argument(loss, 0, "input"), effects, with_soft_caps=True)
+    path = _path_from_linear(argument(loss, 0, "input"), effects)
     after = _after(loss, effects)
     graph = list(effects.position)
     mode = dict(zip(graph, modes.before_each(graph, set(effects.switches))))
@@ -105,3 +108,61 @@ def _after(loss: fx.Node, effects: Effects) -> list[fx.Node]:
             raise Refused("more than simple arithmetic follows the loss")
         found += [user for user in node.users if user.op != "output" and user not in found]
     return sorted(found[1:], key=effects.position.__getitem__)
+
+
+def _keeps_columns(index: Any, rank: int) -> bool:
+    """Whether an index only slices, and leaves the last dimension whole."""
+    parts = index if isinstance(index, tuple) else (index,)
+    if not parts or not all(part is ... or isinstance(part, slice) for part in parts):
+        return False
+    return parts[-1] in (..., slice(None)) or (... not in parts and len(parts) < rank)
+
+
+def large_losses(graph: fx.Graph, tuning: Tuning) -> list[fx.Node]:
+    """The cross-entropies whose logits are more than one chunk."""
+    losses = (node for node in graph.nodes if op_name(node) == "cross_entropy")
+    logits = {loss: example(argument(loss, 0, "input")) for loss in losses}
+    return [
+        loss
+        for loss, each in logits.items()
+        if is_plain(each) and hint(each.numel()) * each.itemsize > tuning.row_chunk_bytes
+    ]
+
+
+def _reduction_of(loss: fx.Node) -> str | None:
+    """A cross-entropy's `reduction`, or None where its deprecated arguments decide."""
+    is_legacy = any(argument(loss, *place) is not None for place in ((3, "size_average"), (5, "reduce")))
+    return None if is_legacy else argument(loss, 6, "reduction", "mean")
+
+
+def _is_alike_for_all_rows(linear: fx.Node) -> bool:
+    weight, bias = (example(argument(linear, *place)) for place in ((1, "weight"), (2, "bias")))
+    return weight.dim() == 2 and (bias is None or bias.dim() <= 1)
+
+
+def _path_from_linear(logits: fx.Node, effects: Effects) -> list[fx.Node]:
+    """The ops from a linear layer to `logits`, which may only slice rows, reshape and soft-cap. Raises Refused."""
+    path = [logits]
+    while is_plain(value := example(node := path[0])):
+        name = op_name(node)
+        if len(node.users) != 1 or effects.is_written(node):
+            raise Refused("something other than the loss reads, returns or writes the logits")
+        if name == "linear":
+            if not _is_alike_for_all_rows(node):
+                raise Refused("the linear layer has no weight matrix, or its bias is not the same for all rows")
+            return path
+        if not node.args or not is_plain(source := example(node.args[0])) or value.dim() < 2:
+            break
+        if name == "getitem":
+            fits = _keeps_columns(node.args[1], source.dim())
+        elif name in RESHAPES:
+            fits = "getitem" not in map(op_name, path) and value.dtype == source.dtype
+        elif name in _SOFT_CAPS:
+            fits = len(node.all_input_nodes) == 1 and value.dtype == source.dtype
+        else:
+            fits = name in CASTS and value.device == source.device
+            fits = fits and value.dtype == torch.promote_types(value.dtype, source.dtype)
+        if not fits or not same(value.shape[-1], source.shape[-1]):
+            break
+        path.insert(0, node.args[0])
+    raise Refused("the logits do not come from a linear layer through slices of rows, reshapes and widening casts")

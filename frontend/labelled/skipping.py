@@ -15,15 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from fusecut.dialects.ir.refusals import Refusal
 from fusecut.dialects.tuning import Tuning
 from fusecut.frontend import record
 from fusecut.frontend.errors import Refused
 from fusecut.frontend.graphs.dynamo_graph import argument, call, copy_of, erase_unused, example, hint, op_name
 from fusecut.frontend.graphs.effects import Effects
 from fusecut.frontend.graphs.sources import source_of
-from fusecut.frontend.labelled.head import Head, head_of, ignored_label, makers_of_labels
+from fusecut.frontend.labelled.head import CASTS, RESHAPES, Head, head_of, ignored_label, large_losses, makers_of_labels
 from fusecut.frontend.rewrites.attention.reading import is_capturing
-from fusecut.frontend.rewrites.row_chains import CASTS, RESHAPES, large_losses
 from fusecut.frontend.torch_api.dynamo import maybe_mark_dynamic
 from fusecut.frontend.torch_api.patches import with_own_code
 from fusecut.frontend.torch_api.tensors import FakeTensor
@@ -50,7 +50,7 @@ def split(gm: fx.GraphModule, inputs: Sequence[Any], tuning: Tuning) -> Split | 
     try:
         return Split(gm, head_of(loss, effects), labels, tuning)
     except Refused as reason:
-        record.refused([record.Refusal(SKIP_ROWS, str(reason), source_of(loss.stack_trace))])
+        record.refused([Refusal(SKIP_ROWS, str(reason), source_of(loss.stack_trace))])
         return None
 
 

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import fx
 
+from fusecut.dialects.ir.refusals import Refusal
 from fusecut.dialects.target import Target
 from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.graphs.sources import source_of
-from fusecut.frontend.record import Refusal
 from fusecut.frontend.rewrites.attention.reading import MaskReading, Patterns
 from fusecut.pipelines.options import Options
 

@@ -11,8 +11,6 @@ from torch import fx
 from fusecut.frontend import record
 from fusecut.frontend.graphs.dynamo_graph import copy_of, with_bodies
 from fusecut.frontend.rewrites import (
-    chunk_loss,
-    chunk_rows,
     idle_dropout,
     keep_copies,
     keep_strides,
@@ -27,8 +25,6 @@ from fusecut.pipelines.dump import Dump
 _IN_ORDER = (
     idle_dropout,  # first: its result is its operand, which the proofs of the others must know
     remove_mutations,
-    chunk_loss,
-    chunk_rows,
     attention,
     generate_attention,  # after the masks that the library runs faster have gone
     keep_copies,  # this and the next add ops that would hide attention
@@ -39,7 +35,7 @@ _IN_ORDER = (
 # A rewrite is named after its file, and is that file's `run(gm, context)`, which edits the graph.
 REWRITES = {file.__name__.rpartition(".")[2].replace("_", "-"): file for file in _IN_ORDER}
 # Those that only make a program faster or smaller. `verify` leaves each out in turn.
-OPTIONAL = ("generate-attention", "attention", "chunk-loss", "chunk-rows", "remove-mutations")
+OPTIONAL = ("generate-attention", "attention", "remove-mutations")
 
 
 def rewritten(original: fx.GraphModule, context: Context, dump: Dump) -> fx.GraphModule:

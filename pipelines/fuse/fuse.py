@@ -16,6 +16,7 @@ from fusecut.dialects.ir import aliasing, attributes as attr, graph
 from fusecut.dialects.ir.aliasing import storage_root
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value, remap
 from fusecut.dialects.target import Target
+from fusecut.pipelines.fuse import roots
 from fusecut.pipelines.fuse.grouping import Group, Grouping
 from fusecut.pipelines.fuse.horizontal import bundle
 from fusecut.pipelines.options import Options
@@ -27,7 +28,7 @@ def run(module: Module, options: Options) -> None:
 
 def _fused(function: Graph, target: Target) -> Graph:
     """A new function, which takes over the arguments and the ops that stay outside groups."""
-    grouping = Grouping(function, target).fuse()
+    grouping = roots.attach(Grouping(function, target).fuse())
     bundle(grouping)
 
     nodes: list[Node] = []
@@ -51,7 +52,7 @@ def _fused(function: Graph, target: Target) -> Graph:
     # Writes to inputs go last: every op before them reads the old values.
     groups = sorted(grouping.dag.order(), key=lambda group: any(map(aliasing.writes_an_input, group.members)))
     for group in groups:
-        if grouping.is_kernel(group):
+        if group.root or grouping.is_kernel(group):
             outputs = grouping.outputs(group.members)
             stored_as = _stored_by_an_update(outputs, returned)
             replaced = [output for output in outputs if output not in stored_as]
@@ -82,11 +83,8 @@ def _stored_by_an_update(outputs: list[Value], returned: set[Value]) -> dict[Val
 
 
 def _as_node(grouping: Grouping, group: Group, outputs: list[Value]) -> Node:
-    ops = grouping.ops(group.members)
-    body, operands = grouping.body(ops, outputs)
-    attrs = {}
+    made = grouping.as_node(group.members, outputs)
     if group.parts:
         part_of = {node: number for number, part in enumerate(group.parts) for node in part}
-        attrs[attr.PARTS] = tuple(part_of[output.node] for output in outputs if output.node)
-    source = next((op.source for op in reversed(ops) if op.source), None)
-    return Node(graph.GROUP, operands, [output.twin() for output in outputs], attrs, source, body)
+        made.attrs[attr.PARTS] = tuple(part_of[output.node] for output in outputs if output.node)
+    return made

@@ -35,6 +35,8 @@ class Group:
     seconds: float | None = None
     # Separate parts of one launch, as sets of members; empty for a single loop nest.
     parts: list[set[Node]] = field(default_factory=list)
+    # The matmul or attention among the members, if there is one.
+    root: Node | None = None
 
 
 class Grouping:
@@ -112,7 +114,8 @@ class Grouping:
         return list(dict.fromkeys(found))
 
     def is_kernel(self, group: Group) -> bool:
-        return next(iter(group.members)) in self.signatures
+        """Whether it is a loop kernel."""
+        return not group.root and next(iter(group.members)) in self.signatures
 
     def kernels(self) -> list[Group]:
         return [group for group in self.dag.order() if self.is_kernel(group)]
@@ -122,7 +125,7 @@ class Grouping:
         found = set(members)
         stack = list(found)
         while stack:
-            for operand in self.reads[stack.pop()]:
+            for operand in self.reads[node] if (node := stack.pop()) in self.signatures else ():
                 if (producer := operand.root.node) in self.copied and producer not in found:
                     found.add(producer)
                     stack.append(producer)
@@ -130,7 +133,7 @@ class Grouping:
 
     def outputs(self, members: set[Node]) -> list[Value]:
         ordered = sorted(members, key=self.position.__getitem__)
-        return [node.result for node in ordered if not members.issuperset(self.readers[node.result])]
+        return [each for node in ordered for each in node.results if not members.issuperset(self.readers[each])]
 
     def inputs(self, members: set[Node]) -> list[Value]:
         ordered = sorted(members, key=self.position.__getitem__)
@@ -164,6 +167,11 @@ class Grouping:
                 bring(operand)
             nodes.append(op.copy(mapping, first=argument(op.args[0]) if is_update else None))
         return Graph(args, nodes, remap(outputs, mapping)), operands
+
+    def as_node(self, members: set[Node], outputs: Sequence[Value]) -> Node:
+        body, operands = self.body(ops := self.ops(members), outputs)
+        source = next((op.source for op in reversed(ops) if op.source), None)
+        return Node(graph.GROUP, operands, [output.twin() for output in outputs], {}, source, body)
 
     def _estimate(self, ops: Sequence[Node], outputs: Sequence[Value]) -> float | str:
         """Seconds for a kernel of `ops`, or why there can be none."""

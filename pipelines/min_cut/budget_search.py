@@ -18,12 +18,12 @@ from typing import NamedTuple
 
 from fusecut.dialects import facts
 from fusecut.dialects.ir.graph import Module, Value
-from fusecut.pipelines.analysis import rows
 from fusecut.pipelines.budget import BudgetError
 from fusecut.pipelines.min_cut import offloading, regions
 from fusecut.pipelines.min_cut.budget_plans import BudgetPlans, Candidate
 from fusecut.pipelines.min_cut.costs import Costs
 from fusecut.pipelines.min_cut.joint import Plan
+from fusecut.pipelines.tiling import activations
 
 # The bytes that a plan saves bound its peak to within the allocator's rounding.
 _SLACK = 0.998
@@ -73,7 +73,7 @@ class _Search:
         plan = self.candidates[number].plan
         if not row_chunks:
             return plan
-        wide = rows.wide_ops(self.costs.joint.early, self.costs.tuning).difference(self.costs.forbidden)
+        wide = activations.wide_ops(self.costs.joint.early, self.costs.tuning).difference(self.costs.forbidden)
         return replace(self.costs.plan(wide.union(plan.recomputed)), row_chunks=row_chunks)
 
     def offloading(self, number: int, choose: Callable[[Costs, Plan], list[Value]], row_chunks: int = 0) -> _Choice:
@@ -109,7 +109,7 @@ class _Search:
             best -= 1
         # Chunks and copies change which plan holds least, so a few of the earlier ones are tried too.
         numbers = sorted({0, *range(best, 0, -max(1, best // _PLANS_TRIED_AGAIN))})
-        chunks = _ROW_CHUNKS if rows.widening(self.costs.joint.forward, self.costs.tuning) else 0
+        chunks = _ROW_CHUNKS if activations.widening(self.costs.joint.forward, self.costs.tuning) else 0
         choices = [_Choice(best)]
         for number in numbers if chunks else ():
             choices += [_Choice(number, (), chunks), *[self.offloading(number, offloading.hidden, chunks)] * offload]

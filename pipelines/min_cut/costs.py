@@ -15,6 +15,7 @@ from fusecut.dialects.ir import aliasing, attributes as attr, expr, graph, signa
 from fusecut.dialects.ir.aliasing import storage_root
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value
 from fusecut.dialects.target import Target
+from fusecut.pipelines.fuse import roots
 from fusecut.pipelines.fuse.grouping import Grouping
 from fusecut.pipelines.min_cut import solver
 from fusecut.pipelines.min_cut.joint import Joint, Plan, sources
@@ -30,14 +31,16 @@ class Costs:
     def __init__(self, joint: Joint, target: Target) -> None:
         self.joint, self.target, self.tuning = joint, target, target.tuning
         self.kinds = {node: facts.kind_of(node) for node in joint.reads}
-        grouping = Grouping(Graph(joint.primals, joint.forward, joint.outputs), target).fuse()
+        grouping = roots.attach(Grouping(Graph(joint.primals, joint.forward, joint.outputs), target).fuse())
         self.fusable = {
             node
             for node in joint.reads
             if (node in grouping.signatures if node in grouping.position else facts.why_not_fusable(node) is None)
         }
-        self.written = {value for group in grouping.kernels() for value in grouping.outputs(group.members)}
-        self.written.update(joint.primals, *(node.results for node in joint.early if node not in self.fusable))
+        self.written = {value for group in grouping.dag.order() for value in grouping.outputs(group.members)}
+        rooted = {group.root for group in grouping.dag.order()}
+        calls = (node for node in joint.early if node not in self.fusable and node not in rooted)
+        self.written.update(joint.primals, *(node.results for node in calls))
         self.users: dict[Value, list[Node]] = defaultdict(list)
         for node, reads in joint.reads.items():
             for value in reads:

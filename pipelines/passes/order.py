@@ -25,12 +25,12 @@ from fusecut.pipelines.options import Options
 def run(module: Module, options: Options) -> None:
     for name, function in module.functions.items():
         with Builder(function) as builder:
-            builder.reorder(_Scheduler(function, frees_arguments=name == "backward").schedule())
+            builder.reorder(_Scheduler(function, name == "backward", module.tuning.max_bytes_delayed).schedule())
 
 
 class _Scheduler:
-    def __init__(self, function: Graph, frees_arguments: bool) -> None:
-        self.function = function
+    def __init__(self, function: Graph, frees_arguments: bool, much: int) -> None:
+        self.function, self.much = function, much
         self.done: dict[Node, None] = {}
         self.open: set[Node] = set()
         self.storages = {node: list(dict.fromkeys(map(storage_root, node.operands))) for node in function.nodes}
@@ -114,6 +114,17 @@ class _Scheduler:
         return [
             reader
             for reader in last_readers
-            if reader not in self.open and not facts.has_effect(reader) and self.is_ready(reader)
-            if self.growth(reader) <= 0 and not self.other_readers(reader)
+            if reader not in self.open and not facts.has_effect(reader) and not self.other_readers(reader)
+            if (self.is_ready(reader) and self.growth(reader) <= 0) or self.is_worth_hurrying(reader)
         ]
+
+    def is_worth_hurrying(self, node: Node) -> bool:
+        """Whether it frees much, such as a chunk of logits, and lacks only the results of kernels that are small."""
+        if (gain := -self.growth(node)) < self.much:
+            return False
+        missing = graph.producers([node], through=lambda other: other not in self.done) - {node}
+        made = sum(result.nbytes for other in missing if not other.is_view for result in other.results)
+        are_free = all(
+            (x.is_view or x.target == graph.GROUP) and x not in self.open and not self.other_readers(x) for x in missing
+        )
+        return are_free and gain - made >= self.much

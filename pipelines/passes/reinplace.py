@@ -173,9 +173,18 @@ def _accumulate_in_place(builder: Builder, node: Node) -> None:
         node.attrs[attr.WRITES] = (2,)
 
 
+def _same_bytes(first: Value, second: Value) -> bool:
+    described = {(each.numel, each.dtype, each.device, each.is_contiguous) for each in (first.layout, second.layout)}
+    return len(described) == 1 and first.layout.is_contiguous
+
+
 def _overwrite_matmuls(function: Graph, target: Target) -> None:
     """Lets a kernel write a large result over the result of a matmul, if it is the last to read that."""
-    kernels = [node for node in function.nodes if node.target == graph.GROUP and attr.WRITES not in node.attrs]
+    kernels = [
+        node
+        for node in function.nodes
+        if node.target == graph.GROUP and not node.root and attr.WRITES not in node.attrs
+    ]
     large = [
         (node, each) for node in kernels for each in node.results if each.nbytes >= target.tuning.min_overwritten_bytes
     ]
@@ -184,7 +193,7 @@ def _overwrite_matmuls(function: Graph, target: Target) -> None:
     analysis = _Analysis(function, target)
     for node, result in large:
         for operand in () if node.is_view or attr.WRITES in node.attrs else node.args:
-            is_like_it = operand.node and operand.node.target == graph.MATMUL and operand.layout == result.layout
+            is_like_it = operand.node and operand.node.target == graph.MATMUL and _same_bytes(operand, result)
             if not is_like_it or operand in analysis.returned or analysis.readers[operand][-1] is not node:
                 continue
             if analysis.conflict(node, node.results.index(result), operand) is None:

@@ -3,8 +3,8 @@
     %y = torch.aten.sub.Tensor %x, %m               %g = torch.aten.gather %x, 1, %i
     %r = torch.aten.gather %y, 1, %i        ->      %r = torch.aten.sub.Tensor %g, %m
 
-Likewise the sum of a row that is zero but at one position is the value there. Together they keep a cross-entropy's
-log-probabilities out of memory in forward, and make its backward one pass.
+Likewise such a gather's gradient is a comparison and no scatter, and the sum of a row that is zero but at one position
+is the value there. Together they keep log-probabilities out of memory in forward, and make their backward one pass.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ import torch
 from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.facts import Kind
-from fusecut.dialects.ir import attributes as attr, expr
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.graph import Module, Node, Value, remap
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.tuning import Tuning
@@ -30,6 +30,7 @@ aten = torch.ops.aten
 
 def run(module: Module, options: Options) -> None:
     rewrites: dict[Any, Callable[[Node], list[Node]]] = {aten.sum.dim_IntList: _sum_of_one_hot}
+    rewrites[graph.UPDATE] = _one_hot
     rewrites[aten.gather.default] = partial(_hoist_gather, tuning=module.tuning)
     for function in module.functions.values():
         with Builder(function) as builder:
@@ -84,6 +85,26 @@ def _row_operands(node: Node, dim: int) -> list[Value]:
     return rows if is_plain and is_safe and all(row.layout.sizes == node.result.layout.sizes for row in rows) else []
 
 
+def _one_hot(scatter: Node) -> list[Node]:
+    """scatter_add(zeros, dim, index, value) with one index for each row, which forward's gather has checked."""
+    if scatter.overload != aten.scatter_add_.default or not scatter.is_backward or attr.WINDOW in scatter.attrs:
+        return []
+    (zeros, dim, index, value), layout = scatter.args, scatter.result.layout
+    if not layout.rank or not _is_zero(zeros) or index.layout.dtype != torch.int64:
+        return []
+    dim %= layout.rank
+    if not index.layout.sizes == value.layout.sizes == (*layout.sizes[:dim], 1, *layout.sizes[dim + 1 :]):
+        return []
+    device, row = torch.device(layout.device), Layout.contiguous([layout.sizes[dim]], torch.int64, layout.device)
+    positions = scatter.derive(aten.arange.default, [layout.sizes[dim], torch.int64, None, device, None], row)
+    along = Layout.contiguous([layout.sizes[dim], *[1] * (layout.rank - dim - 1)], torch.int64, layout.device)
+    view = scatter.derive(graph.VIEW, [positions.result], along)
+    hits = scatter.derive(aten.eq.Tensor, [view.result, index], replace(layout, dtype=torch.bool))
+    number = replace(layout, sizes=(), strides=())
+    zero = scatter.derive(aten.scalar_tensor.default, [0, layout.dtype, None, device, None], number)
+    return [positions, view, hits, zero, scatter.derive(aten.where.self, [hits.result, value, zero.result], layout)]
+
+
 def _sum_of_one_hot(total: Node) -> list[Node]:
     """sum(where(arange(n) == target, value, 0)), perhaps with conversions between floating-point types."""
     row, dims, result = total.args[0], facts.reduced_dims(total), total.result.layout
@@ -96,7 +117,7 @@ def _sum_of_one_hot(total: Node) -> list[Node]:
     if not row.node or row.node.target != aten.where.self or facts.why_not_fusable(row.node):
         return []
     condition, value, zero = row.node.args
-    if not condition.node or condition.node.target != aten.eq.Tensor or not _is_zero(zero):
+    if not condition.node or condition.node.target != aten.eq.Tensor or zero.layout.rank or not _is_zero(zero):
         return []
     positions, target = condition.node.args
     if not isinstance(target, Value) or not target.layout or target.layout.dtype != torch.int64:
@@ -124,7 +145,7 @@ def _sum_of_one_hot(total: Node) -> list[Node]:
 
 def _is_zero(value: Value) -> bool:
     node = value.node
-    if not node or node.target not in (aten.scalar_tensor.default, aten.full.default) or value.layout.rank:
+    if not node or node.target not in (aten.scalar_tensor.default, aten.full.default):
         return False
     return node.arg("s", node.arg("fill_value")) == 0
 

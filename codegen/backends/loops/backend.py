@@ -59,7 +59,7 @@ def variants_of_group(node: Node, target: Target) -> LoopVariants:
 
 class LoopBackend(Backend):
     def can_run(self, node: Node, target: Target) -> bool:
-        return node.target == graph.GROUP
+        return node.target == graph.GROUP and not node.root
 
     def generate(self, node: Node, target: Target, fallback: Callable[[], Callable[..., Any]]) -> Kernel:
         return Kernel.of(node, variants_of_group(node, target), fallback)

@@ -19,12 +19,14 @@ import torch
 from torch import Tensor
 
 from fusecut.dialects.tuning import Tuning
-from fusecut.runtime import allocator, library_flags, stream_capture, torch_api, trace
+from fusecut.runtime import library_flags, torch_api, trace
 from fusecut.runtime.accumulation import Accumulation
-from fusecut.runtime.gradient_blocks import GradientBlocks
-from fusecut.runtime.pool import Lease, Pool
-from fusecut.runtime.redirects import Uses
-from fusecut.runtime.replayable import Made, Replayable, Run, Shape, Uncapturable, alias, view
+from fusecut.runtime.graphs import allocator, stream_capture
+from fusecut.runtime.graphs.gradient_blocks import GradientBlocks
+from fusecut.runtime.graphs.placements import Way
+from fusecut.runtime.graphs.pool import Lease, Pool
+from fusecut.runtime.graphs.redirects import Uses
+from fusecut.runtime.graphs.replayable import Made, Replayable, Run, Shape, Uncapturable, alias, view
 
 
 class Functions(NamedTuple):
@@ -66,7 +68,7 @@ class Capture:
         self.backward: Replayable | None = None
         self.blocks: GradientBlocks | None = None
         self.flags, self.gradients = library_flags.current(), functions.gradients
-        # The saved tensors that the caller's own stand in for: their places in `backward.addresses` and in the results.
+        # The saved tensors that the caller's own stand in for, by position among backward's arguments and the results.
         self.stand_ins: list[tuple[int, int]] = []
         # Whether the pool holds what the last forward saved.
         self.has_saved = False
@@ -93,10 +95,14 @@ class Capture:
                     self.blocks = blocks if blocks.claim() else None
             self.forward.plan_copies(uses, {}, functions.tuning)
             if self.backward:
-                copies = {at: copy for at, (owner, copy) in stale.items() if owner not in self.forward.redirects}
+                copies = {
+                    at: copy
+                    for at, (owner, copy) in stale.items()
+                    if self.forward.placements.way_of(owner) is not Way.REDIRECTED
+                }
                 self.backward.plan_copies(uses, copies, functions.tuning)
         if held is not None:
-            pool.held[self.number] = [x for x in held if self.forward.owner_of(x) not in self.forward.redirects]
+            pool.held[self.number] = [x for x in held if self.forward.way_of(x) is not Way.REDIRECTED]
         if any(block.is_expandable for block in allocator.blocks_of(handle)):
             # The allocator unmaps these once the capture's stream is idle, where a replay may still be running.
             weakref.finalize(self, stream_capture.follow, side_stream, replay_stream).atexit = False
@@ -109,15 +115,17 @@ class Capture:
         self.described = [position for position, arg in enumerate(args) if not isinstance(arg, Tensor)]
         self.description = tuple(arg.sizes if isinstance(arg, Shape) else arg for arg in describe(args, self.described))
         forward, stale = self.forward, {}
-        for place, position in enumerate(n for n, arg in enumerate(args) if isinstance(arg, Tensor)):
+        for position in (n for n, arg in enumerate(args) if isinstance(arg, Tensor)):
             how, what = forward.results[number := (functions.outputs or 0) + functions.saved[position]]
-            if how is not Made.ONCE and not (how is Made.ARGUMENT and what in forward.pinned):
-                self.stand_ins.append((place, number))
+            if how is not Made.ONCE and not (how is Made.ARGUMENT and forward.placements.way_of(what) is Way.PINNED):
+                self.stand_ins.append((position, number))
                 if forward.is_in_pool(args[position]):
                     stale[position] = forward.owner_of(args[position]), alias(args[position])
         record = partial(Replayable, functions.backward, args, handle, None, uses, gives)
         self.backward = backward = stream_capture.as_autograd_would(functions.device, record)
-        if any(how is Made.VIEW and what[0] in backward.pinned for how, what in backward.results):
+        if any(
+            how is Made.VIEW and backward.placements.way_of(what[0]) is Way.PINNED for how, what in backward.results
+        ):
             raise Uncapturable  # a gradient is a saved tensor itself
         return stale
 
@@ -134,9 +142,9 @@ class Capture:
             self.pool.leases[self.number], layout = self._lent_token
             results[self.token] = view(*layout)
         if self.backward:
-            for place, number in self.stand_ins:
-                self.backward.addresses[place] = results[number].data_ptr()
-        self.has_saved = not self.forward.substitutes
+            for position, number in self.stand_ins:
+                self.backward.placements.expect(position, results[number])
+        self.has_saved = not self.forward.placements.substitutes
         trace.replays += 1
         return results
 
@@ -172,7 +180,7 @@ class Capture:
             return False
         if not lent - {self.number} <= self.spared:
             return False
-        if describe(args, self.described) != self.description or self.backward.moved(args):
+        if describe(args, self.described) != self.description or self.backward.placements.moved(args):
             return False
         return library_flags.current() == self.flags
 

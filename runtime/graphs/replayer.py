@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import threading
-import time
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Collection, Sequence, Set
+from collections.abc import Sequence, Set
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from fusecut.dialects.tuning import Tuning
-from fusecut.runtime import allocator, library_flags, stream_capture, torch_api
-from fusecut.runtime.capture import Capture, Functions, describe
-from fusecut.runtime.gradient_blocks import GradientWatch
-from fusecut.runtime.pool import Pool
-from fusecut.runtime.replayable import Run, Shape, Uncapturable, dense_shape
+from fusecut.runtime import library_flags, torch_api
+from fusecut.runtime.graphs import allocator, stream_capture, timing
+from fusecut.runtime.graphs.capture import Capture, Functions, describe
+from fusecut.runtime.graphs.gradient_blocks import GradientWatch
+from fusecut.runtime.graphs.pool import Pool
+from fusecut.runtime.graphs.replayable import Uncapturable, dense_shape
+from fusecut.runtime.graphs.sized import Sized
+from fusecut.runtime.graphs.timing import Timing, bytes_of
 
 # cuBLAS's workspaces for a capture.
 WORKSPACE_BYTES = 128 << 20
@@ -36,103 +37,10 @@ def _release_all(device: int) -> None:
         replayer.release()
 
 
-def _bytes(values: Sequence[Any]) -> int:
-    return sum(value.nbytes for value in values if isinstance(value, Tensor))
-
-
-class _Timing:
-    """How long the host and the GPU take over one forward and its backward. It never waits for the GPU."""
-
-    def __init__(self) -> None:
-        self.host = 0.0
-        self.result_bytes = 0
-        self.events: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
-
-    def run(self, run: Run, args: list[Any], outputs: int | None) -> list[Any]:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        began = time.perf_counter()
-        results = run(args)
-        self.host += time.perf_counter() - began
-        end.record()
-        self.result_bytes += _bytes(results[:outputs])
-        self.events.append((start, end))
-        return results
-
-    def is_over(self) -> bool:
-        return self.events[-1][1].query()
-
-    @property
-    def device(self) -> float:
-        return sum(start.elapsed_time(end) for start, end in self.events) / 1000
-
-
-def _favour_a_graph(timings: Sequence[_Timing], argument_bytes: int, gradient_bytes: int, tuning: Tuning) -> bool:
-    """The least times count, as an early call may be held up by loading, or by another process on the GPU."""
-    last = timings[-1]
-    alike = [timing for timing in timings if len(timing.events) == len(last.events)]
-    host, device = min(timing.host for timing in alike), min(timing.device for timing in alike)
-    copied_bytes = last.result_bytes + gradient_bytes
-    replay = tuning.replay_seconds * len(last.events) + (copied_bytes + argument_bytes) / tuning.copy_bytes_per_second
-    other = host if copied_bytes < tuning.large_copy_bytes else min(host, tuning.max_other_seconds)
-    other = other if last.result_bytes < tuning.large_copy_bytes else 0
-    return host + other >= tuning.min_host_share * device and host >= 2 * replay
-
-
 @cache
 def _stateless_pool(device: int, stream: int) -> Pool:
     """Graphs whose results are all copied leave nothing in their pool, so those that replay on one stream share it."""
     return Pool()
-
-
-class _Sized:
-    """What is known about the calls with one set of sizes and library flags."""
-
-    def __init__(self, args: Sequence[Any], tuning: Tuning) -> None:
-        self.tuning = tuning
-        self.parameters = [position for position, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter)]
-        # By the identity of the parameters, which tells layers apart: a capture for each such call in a step.
-        self.captures: dict[tuple[int, ...], list[Capture]] = {}
-        self.recordings_left = self.tuning.max_recordings
-        self.misses: Counter[int] = Counter()
-        self.is_stale = False
-        self.calls_to_wait = 0
-        self.timings: list[_Timing] = []
-        self.addresses: dict[int, int] | None = None
-        self.moving: set[int] = set()  # the arguments whose address has changed
-        self.tangents: list[Shape | None] | None = None
-        # The most calls that have awaited their backward at once.
-        self.depth = 1
-        self.stream = self.volume = self.replays = 0
-        # The most that a backward has returned. It returns less where its matmuls add to a `.grad`.
-        self.gradient_bytes = 0
-        # What the process needed without graphs when the recording began, and how often it found the device busy.
-        self.usual_peak = self.times_busy = 0
-
-    @property
-    def may_gain_from_recording(self) -> bool:
-        """Whether calls that are in each other's way could all replay after another recording of the step."""
-        return self.depth > 1 and self.recordings_left > 1
-
-    def forget_captures(self) -> None:
-        self.captures, self.misses, self.is_stale, self.replays = {}, Counter(), False, 0
-
-    def give_up_captures(self) -> None:
-        """It costs a recording, unless they have paid."""
-        if self.replays < self.tuning.replays_that_pay * sum(map(len, self.captures.values())):
-            self.recordings_left = max(self.recordings_left - 1, 0)
-        self.forget_captures()
-
-    def copied(self, args: Sequence[Any], written: Collection[int]) -> set[int]:
-        """The arguments that a replay copies into its pool."""
-        tensors = {position for position, arg in enumerate(args) if isinstance(arg, Tensor)}
-        movable = tensors.difference(written, self.parameters)
-        moving = movable & self.moving
-        if self.depth > 1:
-            # What all layers share, such as a mask, may not have had the time to move.
-            largest = max((args[position].nbytes for position in moving), default=0)
-            moving = {position for position in movable if args[position].nbytes <= largest}
-        return {position for position in moving if Shape.of(args[position]) == dense_shape(args[position])}
 
 
 class Replayer:
@@ -140,17 +48,17 @@ class Replayer:
 
     def __init__(self, functions: Functions) -> None:
         self.functions, self.device, self.tuning, self.pool = functions, functions.device, functions.tuning, Pool()
-        self.by_sizes: dict[tuple, _Sized] = {}
+        self.by_sizes: dict[tuple, Sized] = {}
         # The latest calls, if they all had the same sizes and there was no room for those.
         self.unserved: Counter[tuple] = Counter()
         # The forwards since the last backward, by their sizes. Its tangents are theirs, if they agree.
-        self.waiting: Counter[_Sized | None] = Counter()
+        self.waiting: Counter[Sized | None] = Counter()
         # The sizes of the backwards since the last forward, and how many there were.
-        self.unwinding: _Sized | None = None
+        self.unwinding: Sized | None = None
         self.backwards = 0
         # The replayed forwards that may still get a backward, oldest first.
         self.replayed: list[Capture] = []
-        self.timing: _Timing | None = None
+        self.timing: Timing | None = None
         self.gradients = GradientWatch()
         # Until then it may record inside a backward, as the derivatives of `double_backward` have to.
         self.was_called_outside_backward = False
@@ -203,10 +111,10 @@ class Replayer:
                 self.replayed.append(capture)
                 sized.replays += 1
                 return capture.run_forward(args)
-        timing = self.timing
-        return timing.run(functions.forward, args, functions.outputs) if timing else functions.forward(args)
+        timed = self.timing
+        return timed.run(functions.forward, args, functions.outputs) if timed else functions.forward(args)
 
-    def _sized(self, sizes: tuple, args: Sequence[Any]) -> _Sized | None:
+    def _sized(self, sizes: tuple, args: Sequence[Any]) -> Sized | None:
         if sized := self.by_sizes.get(sizes):
             self.unserved.clear()
             return sized
@@ -217,7 +125,7 @@ class Replayer:
                 if self.unserved[sizes] < self.tuning.calls_to_displace or self.pool.borrowers():
                     return None
                 del self.by_sizes[next(iter(self.by_sizes))]
-        return self.by_sizes.setdefault(sizes, _Sized(args, self.tuning))
+        return self.by_sizes.setdefault(sizes, Sized(args, self.tuning))
 
     def _volume(self, args: Sequence[Any]) -> int:
         return sum(args[n].numel() for n in self.functions.varying if isinstance(args[n], Tensor))
@@ -267,20 +175,20 @@ class Replayer:
                     return self.replayed.pop().run_backward(args)
         if sized and sized.recordings_left:
             sized.tangents = [None if each is None else dense_shape(each) for each in args[len(self.functions.saved) :]]
-        timing, self.timing = self.timing, None
-        results = timing.run(run, args, 0) if timing and self._may_replay() else run(args)
+        timed, self.timing = self.timing, None
+        results = timed.run(run, args, 0) if timed and self._may_replay() else run(args)
         if sized and sized.recordings_left and not sized.captures:
-            sized.gradient_bytes = max(sized.gradient_bytes, _bytes(results))
+            sized.gradient_bytes = max(sized.gradient_bytes, bytes_of(results))
             if self.gradients.are_dropped:
                 self.gradients.after_backward(results)
         return results
 
-    def _gives_gradients(self, sized: _Sized) -> bool:
+    def _gives_gradients(self, sized: Sized) -> bool:
         """Each capture that does keeps their memory to itself, so only one does."""
         is_the_only_one = len(self.by_sizes) == 1 and sized.depth == 1 and not sized.captures
         return is_the_only_one and self.gradients.are_dropped
 
-    def _capture_for(self, sized: _Sized, args: Sequence[Any], lent: Set[int]) -> Capture | None:
+    def _capture_for(self, sized: Sized, args: Sequence[Any], lent: Set[int]) -> Capture | None:
         if sized.is_stale and not lent:
             sized.give_up_captures()
             self.pool.held.clear()
@@ -313,8 +221,8 @@ class Replayer:
             sized.captures.setdefault(layer, []).append(capture)
         return capture
 
-    def _fits(self, sized: _Sized, capture: Capture, args: Sequence[Any], lent: Set[int]) -> bool:
-        moved = capture.forward.moved(args)
+    def _fits(self, sized: Sized, capture: Capture, args: Sequence[Any], lent: Set[int]) -> bool:
+        moved = capture.forward.placements.moved(args)
         if not moved and lent <= capture.spared:
             sized.misses.pop(capture.number, None)
             return True
@@ -325,7 +233,7 @@ class Replayer:
             sized.is_stale = True
         return False
 
-    def _has_room(self, sized: _Sized, captures: Sequence[Capture], lent: Set[int]) -> bool:
+    def _has_room(self, sized: Sized, captures: Sequence[Capture], lent: Set[int]) -> bool:
         """Whether one more call of the step can be recorded, beside the `captures` of its layer."""
         if not sized.recordings_left or len(captures) >= sized.depth:
             return False
@@ -334,23 +242,23 @@ class Replayer:
             return False
         return sum(map(len, sized.captures.values())) < self.tuning.max_recorded_calls and self._is_alone(sized)
 
-    def _is_ready(self, sized: _Sized, args: Sequence[Any]) -> bool:
+    def _is_ready(self, sized: Sized, args: Sequence[Any]) -> bool:
         earlier = sized.addresses
         sized.addresses = {position: arg.data_ptr() for position, arg in enumerate(args) if isinstance(arg, Tensor)}
         if earlier is None or not sized.recordings_left:
             return False
         sized.moving.update(position for position, _ in sized.addresses.items() - earlier.items())
-        sized.timings = [timing for timing in sized.timings if timing.events]  # a call may have raised
+        sized.timings = [each for each in sized.timings if each.events]  # a call may have raised
         if len(sized.timings) < self.tuning.timed_calls:
-            sized.timings.append(timing := _Timing())
-            self.timing = timing
+            self.timing = Timing()
+            sized.timings.append(self.timing)
             return False
         has_backward = self.functions.backward is None or sized.tangents is not None
         # Calls replay in the order of their recording, which must therefore start with a step's first.
         is_first = sized.depth == 1 or self.waiting.total() == 1
-        return has_backward and is_first and all(timing.is_over() for timing in sized.timings)
+        return has_backward and is_first and all(each.is_over() for each in sized.timings)
 
-    def _is_alone(self, sized: _Sized) -> bool:
+    def _is_alone(self, sized: Sized) -> bool:
         """Whether no other thread would suffer from a capture, and it would not wait for any stream."""
         if len(_threads) > 1:
             sized.recordings_left = 0
@@ -368,11 +276,11 @@ class Replayer:
             sized.times_busy += 1
         return False
 
-    def _start_recording(self, sized: _Sized, args: Sequence[Any]) -> bool:
+    def _start_recording(self, sized: Sized, args: Sequence[Any]) -> bool:
         functions = self.functions
         copied_bytes = sum(args[position].nbytes for position in sized.copied(args, functions.written))
         gradient_bytes = 0 if self._gives_gradients(sized) else sized.gradient_bytes
-        if not _favour_a_graph(sized.timings, copied_bytes, gradient_bytes, self.tuning):
+        if not timing.favour_a_graph(sized.timings, copied_bytes, gradient_bytes, self.tuning):
             sized.recordings_left = 0
         if not sized.recordings_left or not self._is_alone(sized):
             return False
@@ -396,7 +304,7 @@ class Replayer:
             sized.recordings_left = 0
         return sized.recordings_left > 0
 
-    def _record(self, sized: _Sized, args: Sequence[Any]) -> Capture | None:
+    def _record(self, sized: Sized, args: Sequence[Any]) -> Capture | None:
         functions = self.functions
         pool = _stateless_pool(self.device, sized.stream) if functions.outputs is None else self.pool
         copied = sized.copied(args, functions.written)

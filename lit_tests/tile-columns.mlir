@@ -1,4 +1,4 @@
-// RUN: %opt --form-matmuls --chunk-columns %s | %filecheck %s
+// RUN: %opt --form-matmuls --tile %s | %filecheck %s
 
 !logits = !torch.vtensor<[8192,24576],bf16>
 !weight = !torch.vtensor<[24576,512],bf16>

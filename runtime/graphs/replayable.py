@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from enum import Enum, auto
 from typing import Any, NamedTuple, TypeAlias
@@ -14,14 +14,14 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from fusecut.dialects.tuning import Tuning
-from fusecut.runtime import redirects, stream_capture, torch_api, trace
-from fusecut.runtime.host_support import is_lazy, tracked_view
-from fusecut.runtime.redirects import Uses
+from fusecut.runtime import torch_api, trace
+from fusecut.runtime.graphs import stream_capture
+from fusecut.runtime.graphs.placements import Placement, Placements, Way
+from fusecut.runtime.graphs.redirects import Uses
+from fusecut.runtime.host_support import tracked_view
 
 Run: TypeAlias = Callable[[list[Any]], list[Any]]
 view, empty = torch_api.view, torch_api.empty_cuda
-# The CUDA kernel of `_foreach_copy_` lacks some dtypes, such as the wider unsigned ones.
-_COPIED_AT_ONCE = frozenset([torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int32, torch.bool])
 
 
 class Uncapturable(Exception):
@@ -53,33 +53,12 @@ def alias(tensor: Tensor) -> Tensor:
     return view(_whole(tensor), tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
 
 
-def _by_dtype(tensors: dict[int, Tensor]) -> list[tuple[list[int], list[Tensor]]]:
-    """`_foreach_copy_` takes one launch only for tensors of one dtype."""
-    groups: dict[torch.dtype, list[int]] = {}
-    for number, tensor in tensors.items():
-        groups.setdefault(tensor.dtype, []).append(number)
-    return [(numbers, [tensors[number] for number in numbers]) for numbers in groups.values()]
-
-
-def _copy_all(destinations: list[Tensor], sources: list[Tensor]) -> None:
-    if destinations[0].dtype in _COPIED_AT_ONCE:
-        torch_api.foreach_copy_(destinations, sources)
-    else:
-        for destination, source in zip(destinations, sources):
-            destination.copy_(source)
-
-
 def dense_shape(tensor: Tensor) -> Shape:
     return Shape.of(torch.empty_like(tensor, device="meta"))
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:
     return tensor.nbytes == tensor.untyped_storage().nbytes() and Shape.of(tensor) == dense_shape(tensor)
-
-
-def _can_stand_for(tensor: Tensor, buffer: Tensor) -> bool:
-    is_alike = tensor.stride() == buffer.stride() and tensor.dtype is buffer.dtype and not is_lazy(tensor)
-    return is_alike and not tensor.is_conj() and tensor.data_ptr() % redirects.ALIGNMENT == 0
 
 
 def _place(tensor: Tensor) -> tuple:
@@ -138,19 +117,18 @@ class Replayable:
 
         `refreshed` are further places in the pool that each replay fills from its arguments.
         """
-        chosen = {n for n, buffer in self.inputs.items() if buffer.nbytes >= tuning.min_redirected_argument_bytes}
-        chosen |= {n for n, each in enumerate(self.sources, self.arity) if each.nbytes >= tuning.min_redirected_bytes}
-        found = ((owner, uses and uses.redirect_of(storage)) for storage, (owner, *_) in self.owners.items())
-        self.redirects = {owner: redirect for owner, redirect in found if redirect and owner in chosen}
-        # The last replay's copies of the arguments that kernels could not read where they were.
-        self.substitutes: list[Tensor] = []
-        self.buffers = _by_dtype({n: each for n, each in self.inputs.items() if n not in self.redirects} | refreshed)
-        self.copies = _by_dtype(
-            {n: each for n, each in enumerate(self.sources) if n + self.arity not in self.redirects}
-        )
-        for _, (tensor, *_) in (*self.buffers, *self.copies):
-            # CUDA waits for all streams as it loads a kernel, and they are idle now.
-            _copy_all([tensor.new_empty(1)], [tensor.new_empty(1)])
+        rows = self.placements.rows
+        for storage, (owner, *_) in self.owners.items() if uses else ():
+            least = tuning.min_redirected_argument_bytes if owner < self.arity else tuning.min_redirected_bytes
+            if (
+                (buffer := rows[owner].buffer) is not None
+                and buffer.nbytes >= least
+                and uses
+                and (found := uses.redirect_of(storage))
+            ):
+                rows[owner] = Placement(Way.REDIRECTED, buffer, redirect=found)
+        rows |= {owner: Placement(Way.REFRESHED, buffer, rows[owner].address) for owner, buffer in refreshed.items()}
+        self.placements.settle()
 
     def _plan_results(self, count: int) -> None:
         """A replay lists the owners, the constants and then the `views`, and takes its results at `picks`."""
@@ -176,12 +154,13 @@ class Replayable:
                 self.views.append((tracked_view if what[0] in tracked else view, *what))
 
     def _place_arguments(self, args: list[Any]) -> None:
-        self.pinned = [position for position, arg in enumerate(args) if isinstance(arg, Tensor)]
-        self.addresses = [args[position].data_ptr() for position in self.pinned]
-        copied = [position for position, arg in enumerate(args) if isinstance(arg, Shape)]
-        for position in copied:
-            args[position] = empty(*args[position])
-        self.inputs = {position: alias(args[position]) for position in copied}
+        self.placements = Placements(self.arity)
+        for position, arg in enumerate(args):
+            if isinstance(arg, Tensor):
+                self.placements.rows[position] = Placement(Way.PINNED, address=arg.data_ptr())
+            elif isinstance(arg, Shape):
+                args[position] = empty(*arg)
+                self.placements.rows[position] = Placement(Way.COPIED, alias(args[position]))
         tensors = {position: arg for position, arg in enumerate(args) if isinstance(arg, Tensor)}
         # Storage -> an argument that lies in it, and where.
         self.owners = {
@@ -198,6 +177,7 @@ class Replayable:
             whole = _whole(result)
             sizes, strides, _ = Shape.of(result if _fills_its_storage(result) else whole)
             self.sources.append(view(whole, sizes, strides, 0))
+            self.placements.rows[self.owners[key][0]] = Placement(Way.COPIED, self.sources[-1])
             self.owned += [view(result, sizes, strides, -result.storage_offset())] if self.owns_results else []
         owner, offset, dtype = self.owners[key]
         if dtype != result.dtype or not result.is_cuda or result.is_conj() or result.is_neg():
@@ -208,8 +188,11 @@ class Replayable:
         """The argument or the source in whose storage it lies."""
         return self.owners.get(StorageWeakRef(tensor.untyped_storage()), [None])[0]
 
+    def way_of(self, tensor: Tensor) -> Way | None:
+        return self.placements.way_of(self.owner_of(tensor))
+
     def is_in_pool(self, value: Any) -> bool:
-        return isinstance(value, Tensor) and self.owner_of(value) not in self.pinned
+        return isinstance(value, Tensor) and self.way_of(value) is not Way.PINNED
 
     def results_by_source(self) -> dict[int, list[int]]:
         found: dict[int, list[int]] = {}
@@ -219,39 +202,21 @@ class Replayable:
                 found.setdefault(what[0] - self.arity, []).append(number)
         return found
 
-    def moved(self, args: Sequence[Any]) -> list[int]:
-        """The arguments that are not where the graph reads them."""
-        addresses = list(map(Tensor.data_ptr, map(args.__getitem__, self.pinned)))
-        if addresses == self.addresses:
-            return []
-        return [position for position, a, b in zip(self.pinned, addresses, self.addresses) if a != b]
-
     def _new_owners(self, lends: Mapping[int, Tensor]) -> list[Tensor]:
         return [lends[number] if number in lends else empty(*shape) for number, shape in enumerate(self.shapes)]
 
-    def _redirect(self, owners: Sequence[Any]) -> None:
-        self.substitutes = []
-        for number, redirect in self.redirects.items():
-            tensor, buffer = owners[number], self.inputs.get(number)
-            if buffer is not None and not _can_stand_for(tensor, buffer):
-                self.substitutes.append(tensor := torch.empty_like(buffer).copy_(tensor))
-            redirect.point_at(tensor.data_ptr())
-
     def replay(self, args: list[Any], lends: Mapping[int, Tensor] = {}) -> list[Any]:
         """`lends` are tensors that lie where some of the sources do, which are then not copied."""
-        for positions, buffers in self.buffers:
-            _copy_all(buffers, [args[position] for position in positions])
-        owners = self._new_owners(lends) if self.redirects else None
-        if owners is not None:
-            self._redirect(args + owners)
+        placements = self.placements
+        placements.copy_in(args)
+        if values := args + self._new_owners(lends) if placements.redirected else None:
+            placements.redirect(values)
         self.graph.replay()
         for name in self.kernels if trace.recorders else ():
             trace.note(name)
-        owners = self._new_owners(lends) if owners is None else owners
-        for numbers, _ in self.copies:
-            if copied := [number for number in numbers if number not in lends]:
-                _copy_all([owners[number] for number in copied], [self.sources[number] for number in copied])
-        values = args + owners + self.constants
+        values = values or args + self._new_owners(lends)
+        placements.copy_out(values, lends)
+        values += self.constants
         args.clear()
         for make, owner, sizes, strides, offset in self.views:
             values.append(make(values[owner], sizes, strides, offset))

@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from fusecut.runtime import allocator, torch_api
-from fusecut.runtime.replayable import Shape, empty, view
+from fusecut.runtime import torch_api
+from fusecut.runtime.graphs import allocator
+from fusecut.runtime.graphs.replayable import Shape, empty, view
 
 
 class GradientWatch:

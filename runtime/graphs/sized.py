@@ -1,0 +1,65 @@
+"""What a replayer learns about the calls with one set of sizes."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusecut.dialects.tuning import Tuning
+from fusecut.runtime.graphs.capture import Capture
+from fusecut.runtime.graphs.replayable import Shape, dense_shape
+from fusecut.runtime.graphs.timing import Timing
+
+
+class Sized:
+    """What is known about the calls with one set of sizes and library flags."""
+
+    def __init__(self, args: Sequence[Any], tuning: Tuning) -> None:
+        self.tuning = tuning
+        self.parameters = [position for position, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter)]
+        # By the identity of the parameters, which tells layers apart: a capture for each such call in a step.
+        self.captures: dict[tuple[int, ...], list[Capture]] = {}
+        self.recordings_left = self.tuning.max_recordings
+        self.misses: Counter[int] = Counter()
+        self.is_stale = False
+        self.calls_to_wait = 0
+        self.timings: list[Timing] = []
+        self.addresses: dict[int, int] | None = None
+        self.moving: set[int] = set()  # the arguments whose address has changed
+        self.tangents: list[Shape | None] | None = None
+        # The most calls that have awaited their backward at once.
+        self.depth = 1
+        self.stream = self.volume = self.replays = 0
+        # The most that a backward has returned. It returns less where its matmuls add to a `.grad`.
+        self.gradient_bytes = 0
+        # What the process needed without graphs when the recording began, and how often it found the device busy.
+        self.usual_peak = self.times_busy = 0
+
+    @property
+    def may_gain_from_recording(self) -> bool:
+        """Whether calls that are in each other's way could all replay after another recording of the step."""
+        return self.depth > 1 and self.recordings_left > 1
+
+    def forget_captures(self) -> None:
+        self.captures, self.misses, self.is_stale, self.replays = {}, Counter(), False, 0
+
+    def give_up_captures(self) -> None:
+        """It costs a recording, unless they have paid."""
+        if self.replays < self.tuning.replays_that_pay * sum(map(len, self.captures.values())):
+            self.recordings_left = max(self.recordings_left - 1, 0)
+        self.forget_captures()
+
+    def copied(self, args: Sequence[Any], written: Collection[int]) -> set[int]:
+        """The arguments that a replay copies into its pool."""
+        tensors = {position for position, arg in enumerate(args) if isinstance(arg, Tensor)}
+        movable = tensors.difference(written, self.parameters)
+        moving = movable & self.moving
+        if self.depth > 1:
+            # What all layers share, such as a mask, may not have had the time to move.
+            largest = max((args[position].nbytes for position in moving), default=0)
+            moving = {position for position in movable if args[position].nbytes <= largest}
+        return {position for position in moving if Shape.of(args[position]) == dense_shape(args[position])}
