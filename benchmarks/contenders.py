@@ -7,7 +7,9 @@ from typing import Any, Self
 
 import torch
 
-INDUCTOR_MODES = {"inductor": "default", "inductor-graphs": "reduce-overhead"}
+# These also change the attention of transformers' models, which only `benchmarks.jobs` does.
+ATTENTION = {"inductor-maskless": "maskless", "inductor-flex": "flex_attention"}
+INDUCTOR_MODES = {"inductor": "default"} | dict.fromkeys(("inductor-graphs", *ATTENTION), "reduce-overhead")
 NAMES = ("eager", *INDUCTOR_MODES, "fusecut")
 
 

@@ -57,3 +57,17 @@ class Diffusion(nn.Module):
         for block in self.blocks:
             x = block(x, condition)
         return x.square().mean()
+
+
+class Preference(nn.Module):
+    """DPO, with the reference's log-probabilities computed beforehand."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Tensor:
+        logits, labels = self.model(input_ids=input_ids, attention_mask=attention_mask).logits[:, :-1], labels[:, 1:]
+        picked = logits.float().log_softmax(-1).gather(-1, labels.clamp(min=0)[..., None])[..., 0]
+        chosen, rejected = ((picked * (labels >= 0)).sum(-1) / (labels >= 0).sum(-1)).chunk(2)
+        return -F.logsigmoid(0.1 * (chosen - rejected)).mean()

@@ -14,7 +14,7 @@ import sys
 import tempfile
 import time
 from argparse import SUPPRESS, ArgumentParser, ArgumentTypeError, Namespace, RawDescriptionHelpFormatter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
@@ -135,7 +135,14 @@ def _run_wave(wave: Sequence[Task], recorder: Recorder) -> None:
                 finish(process)
 
 
-def run(name: str, prepare: Prepare, args: Namespace, *, share_workers: bool = False) -> list[Result]:
+def run(
+    name: str,
+    prepare: Prepare,
+    args: Namespace,
+    *,
+    share_workers: bool = False,
+    applies: Callable[[str, Contender], bool] = lambda *_: True,
+) -> list[Result]:
     """Run every case for every contender, and return the results in that order.
 
     A worker runs the same command line, and does not return from here. With `share_workers` it takes several cases.
@@ -146,7 +153,7 @@ def run(name: str, prepare: Prepare, args: Namespace, *, share_workers: bool = F
     out = args.out or Path(tempfile.mkdtemp(prefix="fusecut-benchmark-"))
     out.mkdir(parents=True, exist_ok=True)
     recorder = Recorder(out / f"{name}.jsonl", f"{time.strftime('%Y-%m-%dT%H:%M:%S')}-{os.getpid()}")
-    tasks = _tasks(args, share_workers)
+    tasks = [task for task in _tasks(args, share_workers) if applies(task.cases[0], Contender.parse(task.contender))]
     size = math.ceil(len(tasks) / math.ceil(len(tasks) / args.jobs))
     print(f"{len(tasks)} workers, {size} at a time. Results: {recorder.results_path}, {recorder.log_path}", flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -160,6 +167,7 @@ def run(name: str, prepare: Prepare, args: Namespace, *, share_workers: bool = F
         found.get((case, contender), {"case": case, "contender": contender, "status": "NOT RUN"})
         for case in args.only
         for contender in args.contenders
+        if applies(case, Contender.parse(contender))
     ]
 
 

@@ -30,7 +30,7 @@ def _check(result: Result) -> str:
 
 
 def _baselines(results: Sequence[Result], time: str) -> dict[str, dict[str, Result]]:
-    """By case, the results of the first contender, of Inductor, and of the faster of Inductor's modes."""
+    """By case, the results of the first contender, of Inductor, and of the fastest of Inductor's settings."""
     passed = [result for result in results if result["status"] == "ok"]
     contenders = {result["contender"] for result in results}
     baselines = {
@@ -38,7 +38,7 @@ def _baselines(results: Sequence[Result], time: str) -> dict[str, dict[str, Resu
         for name in (results[0]["contender"], "inductor")
         if name in contenders
     }
-    if contenders >= set(INDUCTOR_MODES):
+    if len(contenders & set(INDUCTOR_MODES)) > 1:
         slowest_first = sorted(passed, key=lambda result: -result[time])
         baselines["best inductor"] = {r["case"]: r for r in slowest_first if r["contender"] in INDUCTOR_MODES}
     return baselines

@@ -66,6 +66,9 @@ class Tuning:
     # --- Other passes: `jobs`, of which `experts` sorts and `convnext` has grouped convolutions ---
     # Grouped convolutions gained from channels-last with small windows, and lost an eighth with one of 128 elements.
     max_grouped_window: int = 49
+    # Wider ones run as matmuls, if a group has the channels to fill a tile's depth and their windows fit in this much.
+    min_unfolded_channels: int = 16
+    max_unfolded_bytes: int = 2048 * MIB
     # Up to this length PyTorch sorts within one thread block, and narrower keys gain nothing.
     max_wide_keys: int = 4096
     # A gather moves up only if it keeps at most one element in this many, and through at most this many ops.
@@ -141,8 +144,8 @@ class Tuning:
     blocks_to_fill: int = 4
     # A score function of more terms needs its registers.
     max_light_terms: int = 64
-    # The library's repeatable backward has one thread block for each head. With fewer it leaves most of a GPU idle.
-    min_repeatable_heads: int = 32
+    # With a fixed number of queries below this, most of a tile would be idle.
+    min_tiled_queries: int = 64
     # A larger mask is made in blocks of rows to be read, and stays unread if it needs a larger tensor in one piece.
     mask_block_elements: int = 1 << 25
     max_mask_elements: int = 1 << 28

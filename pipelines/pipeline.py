@@ -21,6 +21,7 @@ from fusecut.pipelines.matmul import (
     accumulate_matmuls,
     align_matmuls,
     form_matmuls,
+    lower_convolutions,
     lower_matvecs,
     mark_gradients,
     merge_matmuls,
@@ -63,6 +64,7 @@ _IN_ORDER = (
     select_early,
     tile,  # while each matmul is as the user wrote it
     follow_permutations,
+    lower_convolutions,
     split_biases,
     channels_last,
     lower_pooling,  # this and the next once the layouts are settled

@@ -7,7 +7,6 @@ stand-ins on the host, whose storages hold on to the real ones.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +14,9 @@ from torch import Tensor
 
 aten = torch.ops.aten
 _FORWARD = aten._scaled_dot_product_efficient_attention.default
-_BACKWARDS = (aten._scaled_dot_product_efficient_attention_backward.default, aten._efficient_attention_backward.default)
+_BACKWARD = aten._scaled_dot_product_efficient_attention_backward.default
+_NAMES = [argument.name for argument in _BACKWARD._schema.arguments]
+_SEED, _OFFSET, _DROPOUT = map(_NAMES.index, ("philox_seed", "philox_offset", "dropout_p"))
 # Whether a plain forward has put the seeds on the host. Every capture comes after one.
 _belong_on_the_host = False
 
@@ -35,18 +36,12 @@ def _forward(*args: Any, **kwargs: Any) -> Any:
     return output, log_sum_exp, seed, offset
 
 
-def _backward(op: Any) -> Callable[..., Any]:
-    names = [argument.name for argument in op._schema.arguments]
-    seed, offset, dropout = map(names.index, ("philox_seed", "philox_offset", "dropout_p"))
-
-    def backward(*given: Any, **kwargs: Any) -> Any:
-        args = list(given)
-        for position in (seed, offset) if args[dropout] else ():
-            if (real := getattr(args[position].untyped_storage(), "captured_seed", None)) is not None:
-                args[position] = real if torch.cuda.is_current_stream_capturing() else real.cpu()
-        return op._op(*args, **kwargs)
-
-    return backward
+def _backward(*given: Any, **kwargs: Any) -> Any:
+    args = list(given)
+    for position in (_SEED, _OFFSET) if args[_DROPOUT] else ():
+        if (real := getattr(args[position].untyped_storage(), "captured_seed", None)) is not None:
+            args[position] = real if torch.cuda.is_current_stream_capturing() else real.cpu()
+    return _BACKWARD._op(*args, **kwargs)
 
 
-ENTRY_POINTS = {_FORWARD: _forward, **{op: _backward(op) for op in _BACKWARDS}}
+ENTRY_POINTS = {_FORWARD: _forward, _BACKWARD: _backward}

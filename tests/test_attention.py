@@ -352,64 +352,9 @@ def test_heads_are_not_made_contiguous_for_the_library(case: str) -> None:
     assert [op_name(operand) == "contiguous" for operand in backend.calls[0].args] == [False, case != "plain", False]
 
 
-def scores(q: Tensor, k: Tensor) -> Tensor:
-    return q @ k.transpose(-1, -2) / math.sqrt(q.shape[-1])
-
-
 def future(q: Tensor, k: Tensor, offset: int = 0) -> Tensor:
     row, column = positions(q, k)
     return column > row + offset
-
-
-def in_place(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    weights = q @ k.transpose(-1, -2)
-    weights *= 0.3
-    weights.masked_fill_(future(q, k), -1e9)
-    return F.dropout(F.softmax(weights, -1), 0.5, training=False) @ v
-
-
-def with_probabilities(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    probabilities = scores(q, k).softmax(-1)
-    return probabilities @ v + probabilities.amax()
-
-
-WRITTEN_OUT = {
-    "plain": (lambda q, k, v: (scores(q, k).softmax(-1) @ v).view(8, -1), ["plain"]),
-    "three dimensions": (lambda q, k, v: torch.bmm(scores(q[0], k[0]).softmax(2), v[0]), ["plain"]),
-    "causal": (lambda q, k, v: scores(q, k).masked_fill(future(q, k), -math.inf).softmax(-1) @ v, ["causal"]),
-    "in place": (in_place, ["causal"]),
-    "selection": (lambda q, k, v: (scores(q, k) + future(q, k, 2) * LOWEST).softmax(-1) @ v, ["masked"]),
-    "bias": (lambda q, k, v: (scores(q, k) + future(q, k) * -0.5).softmax(-1) @ v, ["masked"]),
-    "replaced, not causal": (lambda q, k, v: scores(q, k).masked_fill(future(q, k, 2), -1e9).softmax(-1) @ v, []),
-    "NaN row": (lambda q, k, v: scores(q, k).masked_fill(future(q, k, -1), -math.inf).softmax(-1) @ v, []),
-    "uniform row": (lambda q, k, v: (scores(q, k) + future(q, k, -1) * LOWEST).softmax(-1) @ v, []),
-    "filled with zero": (lambda q, k, v: scores(q, k).masked_fill(future(q, k), 0.0).softmax(-1) @ v, []),
-    "other dimension": (lambda q, k, v: scores(q, k).softmax(-2) @ v, []),
-    "rounded": (lambda q, k, v: scores(q, k).softmax(-1).bfloat16().float() @ v, []),
-    "probabilities used": (with_probabilities, []),
-}
-
-
-@pytest.mark.parametrize("name", WRITTEN_OUT)
-def test_written_out(name: str) -> None:
-    function, forms = WRITTEN_OUT[name]
-    backend = run(function, *operands())
-    assert backend.forms == forms
-    assert ("softmax" in map(op_name, backend.last.graph.nodes)) == bool(backend.refusals) == (not forms)
-
-
-def test_written_out_under_autocast() -> None:
-    def function(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return F.softmax(scores(q, k) + future(q, k) * LOWEST, dim=-1, dtype=torch.float32).to(q.dtype) @ v
-
-    with torch.autocast(DEVICE, torch.bfloat16):
-        assert run(function, *operands(), aot=True).forms == ["causal"]
-
-
-def test_written_out_dropout_stays_for_eager_random() -> None:
-    backend = Backend(eager_random=True)
-    torch.compile(lambda q, k, v: F.dropout(scores(q, k).softmax(-1), 0.1) @ v, backend=backend)(*operands())
-    assert backend.forms == []
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Attention without tensor-core kernels, which runs in blocks of queries."""
 
+import math
 from dataclasses import replace
 from functools import partial
 
@@ -66,4 +67,59 @@ def test_the_library_keeps_only_the_calls_that_store_no_scores():
 @pytest.mark.parametrize(("length", "dtype"), [(69, torch.float32), (70, torch.float64)])
 def test_few_scores_and_float64_stay_whole(device, length, dtype):
     observed = check(capped, lambda: [noise(device, 1, 1, length, 8, dtype=dtype) for _ in range(3)])
+    assert FORWARD not in observed.launches
+
+
+def scores(q, k):
+    return q @ k.transpose(-1, -2) / math.sqrt(q.shape[-1])
+
+
+def future(q, offset=0):
+    n = torch.arange(q.shape[-2], device=q.device)
+    return n > n[:, None] + offset
+
+
+def in_place(q, k, v):
+    weights = q @ k.transpose(-1, -2)
+    weights *= 0.3
+    weights.masked_fill_(future(q), -1e9)
+    return F.dropout(F.softmax(weights, -1), 0.5, training=False) @ v
+
+
+def sunk(q, k, v, first=False, kept=None, mask=0.0):
+    weights, sink = scores(q, k) + mask, v.mean((2, 3), keepdim=True).expand(-1, -1, q.shape[2], 1) * 9
+    joined = torch.cat([sink, weights] if first else [weights, sink], dim=-1)
+    joined = joined - joined.max(dim=-1, keepdim=True).values
+    return joined.softmax(-1)[..., kept or (slice(1, None) if first else slice(None, -1))] @ v
+
+
+LOWEST = torch.finfo(torch.float32).min
+WRITTEN_OUT = {
+    "viewed": (lambda q, k, v: (scores(q, k).softmax(-1) @ v).view(2, -1), True),
+    "three dimensions": (lambda q, k, v: torch.bmm(scores(q[0], k[0]).softmax(2), v[0]), True),
+    "in place": (in_place, True),
+    "uniform row": (lambda q, k, v: (scores(q, k) + future(q, -1) * LOWEST).softmax(-1) @ v, True),
+    "filled with zero": (lambda q, k, v: scores(q, k).masked_fill(future(q), 0.0).softmax(-1) @ v, True),
+    "less its maximum": (lambda q, k, v: ((s := scores(q, k)) - s.amax(-1, True).detach()).softmax(-1) @ v, True),
+    "a sink": (sunk, True),
+    "a sink in front": (partial(sunk, first=True), True),
+    "only the sink in a row": (lambda q, k, v: sunk(q, k, v, mask=torch.where(future(q, -1), -math.inf, 0)), True),
+    "another column dropped": (partial(sunk, kept=slice(1, None)), False),
+    "less a maximum over queries": (lambda q, k, v: ((s := scores(q, k)) - s.amax(-2, True)).softmax(-1) @ v, False),
+    "other dimension": (lambda q, k, v: scores(q, k).softmax(-2) @ v, False),
+    "probabilities used": (lambda q, k, v: (p := scores(q, k).softmax(-1)) @ v + p.amax(), False),
+}
+
+
+@pytest.mark.parametrize("name", WRITTEN_OUT)
+def test_written_out(name, device):
+    fn, is_generated = WRITTEN_OUT[name]
+    observed = check(fn, lambda: [noise(device, 1, 2, 70, 8, grad=True) for _ in range(3)], tolerance=1e-4)
+    assert (FORWARD in observed.launches) == is_generated
+
+
+def test_written_out_dropout_stays_for_eager_random(device):
+    observed = check(
+        partial(capped, dropout=0.1), lambda: [noise(device, 1, 2, 70, 8) for _ in range(3)], eager_random=True
+    )
     assert FORWARD not in observed.launches

@@ -6,6 +6,10 @@ from fusecut.dialects import facts
 from sweeps.forcing import every_rewrite
 from tests.support import check, noise
 
+# The pass takes only halves. In another order a convolution rounds other partial sums, whose unit in the last place is
+# 2**-5 for the gradients here of up to 64.
+TOLERANCE = 4e-2
+
 
 def network(x, first, second, scale):
     hidden = F.batch_norm(F.conv2d(x, first, padding=1), None, None, scale, training=True).relu()
@@ -27,7 +31,7 @@ def image_orders(observed):
 
 def test_convolutions_run_channels_last_and_results_keep_eagers_strides(device):
     with every_rewrite():
-        assert image_orders(check(network, arguments(device, torch.float16), tolerance=4e-2)) == {(0, 2, 3, 1)}
+        assert image_orders(check(network, arguments(device, torch.float16), tolerance=TOLERANCE)) == {(0, 2, 3, 1)}
 
 
 def test_one_dimension_and_groups(device):
@@ -38,7 +42,7 @@ def test_one_dimension_and_groups(device):
     shapes = (2, 4, 17), (8, 2, 3), (8, 4, 3)
     with every_rewrite():
         observed = check(
-            fn, lambda: [noise(device, *each, dtype=torch.float16, grad=True) for each in shapes], tolerance=4e-2
+            fn, lambda: [noise(device, *each, dtype=torch.float16, grad=True) for each in shapes], tolerance=TOLERANCE
         )
     assert all(order[-1] == 1 and len(order) == 4 for order in image_orders(observed))
 
@@ -50,7 +54,7 @@ def test_groups_with_a_wide_window_stay_as_they_are(device):
     shapes = (2, 4, 16, 16), (4, 2, 8, 8)
     with every_rewrite():
         observed = check(
-            fn, lambda: [(noise(device, *each).half() / 8).requires_grad_() for each in shapes], tolerance=4e-2
+            fn, lambda: [(noise(device, *each).half() / 8).requires_grad_() for each in shapes], tolerance=TOLERANCE
         )
     assert image_orders(observed) == {(0, 1, 2, 3)}
 

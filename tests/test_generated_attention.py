@@ -162,6 +162,14 @@ def test_a_new_length_compiles_nothing_and_gradients_repeat(cores):
     assert [len(kernel.variants.made[()]) for kernel in kernels if kernel.name == FORWARD] == [1]
 
 
+def test_a_short_first_batch_gets_the_kernels_too(cores):
+    compiled = fusecut.compile(dropping, dynamic=True)
+    with observing() as observed:
+        compiled(*matrices(cores, 9)).sum().backward()
+    assert stores_no_scores(observed)
+    assert stores_no_scores(check(windowed, lambda: matrices(cores, 9), tolerance=3e-2, dynamic=True))
+
+
 def test_heads_that_fill_part_of_an_instruction(cores):
     sweep.check(sweep.Case(sizes=(40, 24), heads=(1, 1), lengths=(70, 70)), cores)
 
@@ -294,6 +302,7 @@ def test_the_gradient_of_a_bias_is_zero_in_empty_tiles(cores, length):
         results = fusecut.compile(fn)(*args), fn(*(each.double() for each in args))
         torch.full_like(args[3], torch.nan)  # the allocator may hand this memory out again
         ours, exact = (torch.autograd.grad(result.float().square().sum(), args) for result in results)
+    # Eager rounds each score to bfloat16 and the kernels do not, so the reference is float64, and the error a norm.
     assert all((found - wanted).float().norm() < 2e-2 * wanted.float().norm() for found, wanted in zip(ours, exact))
     assert stores_no_scores(observed) and not ours[-1][~window(args[0])].any()
 
@@ -319,12 +328,15 @@ SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidd
 SMALL |= {"num_attention_heads": 2, "num_key_value_heads": 1, "use_cache": False, "initializer_range": 0.2}
 
 
-@pytest.mark.parametrize("kind", ["packed", "padded", "capped"])
+@pytest.mark.parametrize("kind", ["packed", "padded", "capped", "sinks"])
 @pytest.mark.slow
 def test_whole_models_match_eager_and_mark_their_tiles_once_for_each_mask(cores, kind):
     config = transformers.LlamaConfig(**SMALL)
     if kind == "capped":
         config = transformers.Gemma2Config(**SMALL, sliding_window=30, attn_implementation="eager")
+    if kind == "sinks":
+        experts = {"num_local_experts": 2, "num_experts_per_tok": 2, "experts_implementation": "batched_mm"}
+        config = transformers.GptOssConfig(**SMALL, **experts, sliding_window=30)
     model = transformers.AutoModelForCausalLM.from_config(config).to(cores).train()
     ids, n = torch.randint(64, (1, 80), device=cores), torch.arange(80, device=cores)[None]
     inputs = {"position_ids": n % 33} if kind == "packed" else {"attention_mask": (n < 70).long()}
@@ -338,7 +350,7 @@ def test_whole_models_match_eager_and_mark_their_tiles_once_for_each_mask(cores,
         (loss, gradient), (eager_loss, eager_gradient) = step(fusecut.compile(model)), step(model)
     assert abs(loss - eager_loss) < 2e-2 and (gradient - eager_gradient).norm() < 4e-2 * eager_gradient.norm()
     assert stores_no_scores(observed)
-    assert observed.launches.count("fusecut_attention_marks") == 1 + (kind == "capped")
+    assert observed.launches.count("fusecut_attention_marks") == 1 + (kind in ("capped", "sinks"))
     assert not any(
         value.layout.sizes[-2:] == (80, 80) for node in observed.nodes() for value in node.results if value.layout
     )

@@ -90,7 +90,7 @@ def test_matmuls_that_are_merged_padded_and_widened(rows, terms, columns, dtype,
 
 @needs_a_gpu
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("form", ["plain", "causal", "bias", "dropout", "few heads"])
+@pytest.mark.parametrize("form", ["plain", "causal", "bias", "dropout"])
 def test_written_out_attention_repeats_bit_for_bit(form, dtype):
     def fn(q, k, v, bias):
         scores, positions = q @ k.mT / 8, torch.arange(501, device="cuda")
@@ -98,7 +98,7 @@ def test_written_out_attention_repeats_bit_for_bit(form, dtype):
         weights = (scores + bias if form == "bias" else scores).softmax(-1)
         return F.dropout(weights, 0.2, form == "dropout") @ v
 
-    args = [noise("cuda", 1 if form == "few heads" else 4, 8, 501, 64, grad=True, dtype=dtype) for _ in range(3)]
+    args = [noise("cuda", 4, 8, 501, 64, grad=True, dtype=dtype) for _ in range(3)]
     bias, compiled, runs = noise("cuda", 501, 501, dtype=dtype), fusecut.compile(fn), []
     with observing() as observed:
         for _ in range(8):
@@ -107,8 +107,6 @@ def test_written_out_attention_repeats_bit_for_bit(form, dtype):
             torch.cuda.synchronize()
     assert all(all(map(torch.equal, runs[0], run)) for run in runs)
     assert bool(observed.ops()[graph.ATTENTION]) == (dtype == torch.bfloat16)
-    is_library = dtype == torch.float32 and form != "few heads"
-    assert observed.ops()["aten._efficient_attention_backward.default"] == is_library
     if form == "dropout":  # the result is linear in the values, so this holds only with forward's mask
         torch.testing.assert_close(
             (runs[0][2].float() * args[2]).sum(), (result.float() * args[0]).sum(), rtol=0.05, atol=5

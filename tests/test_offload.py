@@ -50,7 +50,9 @@ def test_values_leave_early_and_come_back_ahead_of_their_use(dynamic, device):
     with linked(2e10):
         usual = check(layers, arguments(device), dynamic=dynamic)
         observed = check(layers, arguments(device), dynamic=dynamic, offload=True)
-    assert observed.ops("forward")[graph.OFFLOAD] == observed.ops("backward")[graph.FETCH] >= 7
+    # The count is what the link carries while forward computes, and a GPU leaves it less time than the CPU.
+    least = 8 if device == "cpu" else 7
+    assert observed.ops("forward")[graph.OFFLOAD] == observed.ops("backward")[graph.FETCH] >= least
     assert peak(observed) < 0.7 * peak(usual) and graph.OFFLOAD not in usual.ops()
     for nodes in map(observed.nodes, ("forward", "backward")):
         for end, node in enumerate(nodes):

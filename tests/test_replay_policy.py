@@ -290,7 +290,7 @@ def test_recordings_that_paid_are_not_counted(captures, calls, replays_at_last):
     target = new_replayer()
     for _ in range(2 * Tuning.max_recordings):
         for capture in (each for sized in target.by_sizes.values() for each in sized.captures.get((), ())):
-            capture.forward.moved = lambda args: [0]
+            capture.forward.placements.moved = lambda args: [0]
         last = [step(target, 5) for _ in range(calls)][-1]
     assert bool(last) == replays_at_last
 

@@ -68,7 +68,6 @@ def _table() -> dict[str, LibraryOp]:
             is_gradient=True,
             accumulator_tile=tile,
         )
-    add("_efficient_attention_backward.default", attention, is_gradient=True, accumulator_tile=1)
     add("_scaled_dot_product_flash_attention_for_cpu.default", attention)
     add("_scaled_dot_product_flash_attention_for_cpu_backward.default", attention, is_gradient=True)
 

@@ -17,7 +17,7 @@ from fusecut.dialects.target import Target
 from fusecut.frontend.graphs.joint_graph import backward_nodes, is_tangent, outputs_of
 from fusecut.frontend.graphs.sources import source_of
 from fusecut.frontend.importer import control_flow, eager_dropout, markers, mutating_calls
-from fusecut.frontend.importer.builder import Appender, in_schema_order, plain
+from fusecut.frontend.importer.builder import Appender, plain
 from fusecut.frontend.importer.decompose import Decomposer
 from fusecut.frontend.importer.fake_values import Examples
 from fusecut.frontend.importer.reach import note_reach
@@ -170,9 +170,6 @@ class _Importer:
             return self.write_back(node, *args[:2])
         if target in (markers.SITE, markers.ENTER, markers.LEAVE):
             return self.scopes.mark(target, args, example)
-        if target is markers.ATTENTION_BACKWARD:
-            op = markers.EFFICIENT_BACKWARD
-            return self.builder.op(op, in_schema_order(op, args, kwargs), (*example, None))
         if target is markers.TIED:
             return self.builder.same(args[0], example)
         if target in (aten.detach.default, aten.alias.default) and control_flow.is_path(self.builder, args[0]):

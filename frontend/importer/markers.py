@@ -30,12 +30,3 @@ TIED = marker(
     lambda gradient, causes: gradient.clone(),
     lambda gradient, causes: gradient.new_empty_strided(gradient.shape, gradient.stride()),
 )
-# `aten._efficient_attention_backward` without the bias's gradient. Torch 2.11 cannot trace that op itself.
-EFFICIENT_BACKWARD = torch.ops.aten._efficient_attention_backward.default
-ATTENTION_BACKWARD = marker(
-    "attention_backward",
-    str(EFFICIENT_BACKWARD._schema).partition("(")[2].rpartition(") ->")[0],
-    lambda *args, **kwargs: EFFICIENT_BACKWARD(*args, **kwargs)[:3],
-    lambda grad, *args, **kwargs: tuple(operand.new_empty(operand.shape) for operand in args[:3]),
-    "(Tensor, Tensor, Tensor)",
-)

@@ -36,7 +36,7 @@ def run(module: Module, options: Options) -> None:
 
 
 def _is_image(value: Value) -> bool:
-    return value.layout is not None and value.layout.opaque is None and value.layout.rank in (3, 4)
+    return value.layout is not None and value.layout.opaque is None and value.layout.rank in (3, 4, 5)
 
 
 def _gains(node: Node, target: Target) -> bool:

@@ -1,9 +1,9 @@
-"""attention: gives each attention its cheapest form, which depends on what its mask holds.
+"""attention: gives each call of the library its cheapest form, which depends on what its mask holds.
 
     mask = (keys <= queries).expand(batch, 1, n, n)
     sdpa(q, repeat(k), repeat(v), attn_mask=mask)       ->      sdpa(q, k, v, is_causal=True, enable_gqa=True)
 
-Written-out attention becomes the library's call too. Inside a checkpoint, only a mask that comes from outside is read.
+Inside a checkpoint, only a mask that comes from outside is read.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ from fusecut.frontend.graphs.dynamo_graph import bodies_of, copy_of, hint
 from fusecut.frontend.graphs.effects import Effects
 from fusecut.frontend.rewrites.attention.choice import is_always_generated
 from fusecut.frontend.rewrites.attention.library_calls import Rewriter, chooses_kernels
-from fusecut.frontend.rewrites.attention.matching import Match, Refuse, find_given_masks, find_matches, has_candidates
+from fusecut.frontend.rewrites.attention.matching import Match, Refuse, find_given_masks, find_matches, is_library_call
 from fusecut.frontend.rewrites.attention.reading import MaskReading
 from fusecut.frontend.rewrites.context import Context
 from fusecut.frontend.torch_api.patches import HOPS
@@ -27,22 +27,26 @@ from fusecut.frontend.torch_api.tensors import FakeTensor, unset_fake_temporaril
 def run(gm: fx.GraphModule, context: Context) -> None:
     checkpoints = _checkpoints(gm.graph)
     for node in gm.graph.nodes:
-        if node not in checkpoints and any(has_candidates(body.graph) for body in bodies_of(node)):
+        if node not in checkpoints and any(_has_calls(body.graph) for body in bodies_of(node)):
             context.refuse(node, "attention inside a region or other subgraph stays as it is written")
-    if not checkpoints and not has_candidates(gm.graph):
+    if not checkpoints and not _has_calls(gm.graph):
         return
     scopes = _scopes(gm.graph, context, context.refuse)
     if context.masks is None and any(matches for _, matches in scopes):
         _read_masks(copy_of(gm).graph, context)
     patterns = iter(context.patterns)
     for effects, matches in scopes:
-        rewriter = Rewriter(effects, context.refuse, context.tuning)
+        rewriter = Rewriter(effects, context.refuse)
         for match, pattern in zip(matches, patterns):
             try:
                 rewriter.rewrite(match, pattern)
             except Refused as reason:
                 context.refuse(match.result, reason)
         rewriter.finish()
+
+
+def _has_calls(graph: fx.Graph) -> bool:
+    return any(map(is_library_call, graph.nodes))
 
 
 def _checkpoints(graph: fx.Graph) -> dict[fx.Node, fx.Graph]:
@@ -53,7 +57,7 @@ def _checkpoints(graph: fx.Graph) -> dict[fx.Node, fx.Graph]:
     return {
         call: body.graph
         for call, body in plain.items()
-        if uses[body] == 1 and "_checkpoint_context_fn" not in body.meta and has_candidates(body.graph)
+        if uses[body] == 1 and "_checkpoint_context_fn" not in body.meta and _has_calls(body.graph)
     }
 
 

@@ -18,17 +18,16 @@ from fusecut.frontend.rewrites.attention.masks import Dependence, dependence, re
 from fusecut.frontend.rewrites.attention.matching import Match
 from fusecut.frontend.rewrites.context import Context
 
-# With fewer queries most of a tile would be idle.
-MIN_QUERIES = TILE
-
 
 def why_not_tiled(result: Tensor, query: Sequence[Any], value: Sequence[Any], target: Target) -> str | None:
     """Takes the shapes of the queries and the values."""
     processor, sizes = target.processor(str(result.device)), (hint(query[-1]), hint(value[-1]))
     if not schedule.can_run(*sizes, result.dtype, processor):
         return f"there is no tensor-core kernel for {result.dtype} and heads of size {sizes[0]} and {sizes[1]}"
-    if hint(query[-2]) < MIN_QUERIES or hint(value[-2]) < 2 or not all(map(hint, query)):
-        return f"it has fewer than {MIN_QUERIES} queries, or one key"
+    # A length that varies gets the kernels, however short the first one is.
+    least = target.tuning.min_tiled_queries
+    if (isinstance(query[-2], int) and query[-2] < least) or hint(value[-2]) < 2 or not all(map(hint, query)):
+        return f"it has fewer than {least} queries, or one key"
     return None
 
 
@@ -62,8 +61,6 @@ def is_always_generated(match: Match, context: Context) -> bool:
     cores = schedule.CORES.get(target.processor(str(result.device)).matrix_instruction)
     if not cores or not cores.rivals_the_library or why_not_tiled(result, query, value, target):
         return False
-    if match.is_written_out:  # the library's one kernel whose backward repeats is slow
-        return True
     if has_dense_bias(match) or not same(query[0], value[0]):
         return False
     if not all(isinstance(length, int) for length in match.lengths):  # cuDNN plans for each new length, for 150 ms

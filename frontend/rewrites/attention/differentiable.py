@@ -103,3 +103,9 @@ def with_bias(scores: Tensor, bias: Tensor, beta: float = 1, alpha: float = 1) -
         return scaled
     bias = bias.to(scores.dtype)
     return scaled + (bias.masked_fill(bias.new_ones((), dtype=torch.bool), 0) if beta == 0 else bias * beta)
+
+
+def with_sink(output: Tensor, log_sum_exp: Tensor, sink: Tensor) -> Tensor:
+    """The result where one more score in each row takes its share of the weights."""
+    share = (log_sum_exp - sink.float().reshape(log_sum_exp.shape)).sigmoid()
+    return (output * share[..., None]).to(output.dtype)

@@ -38,8 +38,7 @@ from fusecut.frontend.graphs.effects import Effects
 from fusecut.frontend.graphs.sources import source_of
 from fusecut.frontend.rewrites.attention import choice, differentiable, flex, written_out
 from fusecut.frontend.rewrites.attention.library_calls import chooses_kernels, laid_out_like, selected_kernel
-from fusecut.frontend.rewrites.attention.matching import OTHER_NUMBERS, Match, library_call
-from fusecut.frontend.rewrites.attention.repeatable import repeatable_attention
+from fusecut.frontend.rewrites.attention.matching import OTHER_NUMBERS, Match, is_library_call, library_call
 from fusecut.frontend.rewrites.attention.repeated_heads import unrepeated
 from fusecut.frontend.rewrites.context import Context
 from fusecut.frontend.torch_api.patches import HOPS
@@ -60,12 +59,8 @@ def run(gm: fx.GraphModule, context: Context) -> None:
             _Rewriter(module, context, context.target).run()
 
 
-def _is_library_call(node: fx.Node) -> bool:
-    return op_name(node) == "scaled_dot_product_attention" or node.target is repeatable_attention
-
-
 def _is_candidate(node: fx.Node) -> bool:
-    return _is_library_call(node) or op_name(node) == "softmax" or called(node) == "flex_attention"
+    return is_library_call(node) or op_name(node) == "softmax" or called(node) == "flex_attention"
 
 
 class _Rewriter:
@@ -77,7 +72,7 @@ class _Rewriter:
     def run(self) -> None:
         for node in list(self.gm.graph.nodes):
             try:
-                if _is_library_call(node):
+                if is_library_call(node):
                     self.from_library(node)
                 elif node.target is HOPS.flex_attention:
                     self.from_flex(node)
@@ -155,7 +150,7 @@ class _Rewriter:
                 choice.gains_from_blocks(result, query, value, self.target)
                 and selected_kernel(match) == SDPBackend.MATH
             )
-        if match.result.target is repeatable_attention or choice.is_always_generated(match, self.context):
+        if choice.is_always_generated(match, self.context):
             return True
         return match.applied is not None and not choice.has_dense_bias(match)
 
@@ -226,7 +221,7 @@ class _Rewriter:
         query, key = matrix(at, first.left, first.left_order), matrix(at, first.right, [*outer, keys, summed])
         key, value = self.unrepeated(key, matrix(node, second.right, second.right_order), (at, node))
         query, key = (self.cast(at, each, result.dtype) for each in (query, key))
-        settings = self.settings(query, key, value, False, example(query))
+        settings = self.settings(query, key, value, found.sink is not None, example(query))
         scores = emit(at, "to", emit(at, differentiable.scores_of, query, key, *settings), result.dtype)
         scores = scores if example(at).dim() == 4 else emit(at, "flatten", scores, 0, 1)
         if op_name(at) == "baddbmm":
@@ -240,6 +235,8 @@ class _Rewriter:
             node, differentiable.attend, scores, self.cast(node, value, result.dtype), found.dropout, *settings
         )
         output = emit(node, operator.getitem, results, 0)
+        if found.sink:
+            output = emit(node, differentiable.with_sink, output, emit(node, operator.getitem, results, 1), found.sink)
         output = output if result.dim() == 4 else emit(node, "flatten", output, 0, 1)
         self.replaced[node] = laid_out_like(node, emit(node, "permute", output, second.order), self.effects, False)
         self.unused += found.steps
@@ -254,7 +251,7 @@ def _swapped(node: fx.Node) -> fx.Node | None:
 def _dropped_score(match: Match) -> float:
     """What a boolean mask adds in eager. Some releases give cuDNN a finite number, so an empty row sees all keys."""
     mask, result = example(match.applied), example(match.result)
-    if mask is None or mask.dtype != torch.bool or not result.is_cuda or match.result.target is repeatable_attention:
+    if mask is None or mask.dtype != torch.bool or not result.is_cuda:
         return -math.inf
     is_finite = selected_kernel(match) == SDPBackend.CUDNN_ATTENTION and _cudnn_sees_dropped_keys(result.device)
     return torch.finfo(torch.float16).min if is_finite else -math.inf

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import operator
 import warnings
 from collections.abc import Iterable
@@ -11,11 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import SDPBackend
 from torch.nn.functional import scaled_dot_product_attention
 
-from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.errors import Refused
 from fusecut.frontend.graphs.dynamo_graph import (
     call_on_examples,
@@ -32,7 +29,6 @@ from fusecut.frontend.graphs.effects import Effects
 from fusecut.frontend.graphs.storage import storage_of
 from fusecut.frontend.rewrites.attention.masks import Pattern
 from fusecut.frontend.rewrites.attention.matching import OTHER_NUMBERS, Match, Refuse
-from fusecut.frontend.rewrites.attention.repeatable import repeatable_attention
 from fusecut.frontend.rewrites.attention.repeated_heads import unrepeated
 from fusecut.frontend.torch_api.tensors import fused_sdp_choice, unset_fake_temporarily
 
@@ -44,13 +40,11 @@ _ALIGNMENT = 16
 _PROBE_LENGTH = 16
 # The kernels give a causal mask's -inf to scores that they have yet to scale, in float32.
 _SAFE_SCALES = 1e-20, 1e20
-# A backward kernel adds up one part of the query's gradient for each block of keys, and no block is smaller than this.
-_KEYS_IN_A_BLOCK = 32
 
 
 class Rewriter:
-    def __init__(self, effects: Effects, refuse: Refuse, tuning: Tuning) -> None:
-        self.effects, self.refuse, self.tuning = effects, refuse, tuning
+    def __init__(self, effects: Effects, refuse: Refuse) -> None:
+        self.effects, self.refuse = effects, refuse
         self.made: dict[Any, fx.Node] = {}
         self.replaced: dict[fx.Node, fx.Node] = {}
         self.unused: list[fx.Node] = []
@@ -60,16 +54,9 @@ class Rewriter:
         if match.keeps_eagers_kernel and pattern < Pattern.CAUSAL:
             raise Refused(OTHER_NUMBERS)
         old = match.result
-        call = self._from_written_out(match, pattern) if match.is_written_out else self._from_library(match, pattern)
-        if not self._needs_repeatable_kernel(call):
-            call = self._without_repeated_heads(call)
-        if not match.is_written_out:
-            call = self._without_copies(call)
-        new = self._call(call)
-        if example(old).dim() == 3:
-            new = emit(old, "squeeze", new, 1)
-        self.replaced[old] = laid_out_like(old, new, self.effects, not match.is_written_out)
-        self.unused += [old, *match.steps]
+        new = self._call(self._without_copies(self._without_repeated_heads(self._without_its_mask(match, pattern))))
+        self.replaced[old] = laid_out_like(old, new, self.effects, True)
+        self.unused.append(old)
 
     def finish(self) -> None:
         """Until now every op of the graph has kept its operands, which `effects` describes."""
@@ -84,7 +71,7 @@ class Rewriter:
             self.made[key] = emit(match.result, target, *args, **kwargs)
         return self.made[key]
 
-    def _from_library(self, match: Match, pattern: Pattern) -> Match:
+    def _without_its_mask(self, match: Match, pattern: Pattern) -> Match:
         if match.mask is None:
             return match
         if pattern < Pattern.CAUSAL:
@@ -104,66 +91,6 @@ class Rewriter:
             return replace(match, applied=self._once(match, operator.add, match.bias, mask))
         choices = (match.fill, match.bias) if match.mask.negated else (match.bias, match.fill)
         return replace(match, applied=self._once(match, torch.where, mask, *choices))
-
-    def _from_written_out(self, match: Match, pattern: Pattern) -> Match:
-        dtype, applied = example(match.result).dtype, None
-        if match.mask and pattern < Pattern.CAUSAL:
-            applied = match.mask.node
-            if pattern is Pattern.UNKNOWN or (pattern is Pattern.BIAS and example(applied).dtype != dtype):
-                raise Refused("a row may have no key, and is then NaN or uniform as written, but not in the library")
-            if match.fill is not None:
-                raise Refused("its mask replaces scores, and the library would add to them, which lets NaN through")
-            if pattern is Pattern.SELECTION:
-                applied = self._once(match, torch.eq, applied, 0)
-
-        key = match.key
-        rank = example(key).dim()
-        swaps = op_name(key) == "transpose" and all(isinstance(dim, int) for dim in key.args[1:])
-        # A transpose under `no_grad` cuts the gradient off.
-        if (
-            swaps
-            and self.effects.in_one_mode([key, match.result])
-            and {dim % rank for dim in key.args[1:]} == {rank - 2, rank - 1}
-        ):
-            key = key.args[0]
-        else:
-            key = self._once(match, "transpose", key, -1, -2)
-        operands = []
-        for operand in (match.query, key, match.value):
-            if not same(example(operand).stride(-1), 1):
-                operand = self._once(match, "contiguous", operand)
-            operands.append(self._once(match, "unsqueeze", operand, 1) if rank == 3 else operand)
-        if applied is not None and rank == 3 and example(applied).dim() == 3:
-            applied = self._once(match, "unsqueeze", applied, 1)
-
-        scale: Any = 1.0
-        for op, numbers in ((operator.mul, match.factors), (operator.truediv, match.divisors)):
-            for number in numbers:
-                is_symbolic = isinstance(scale, fx.Node) or isinstance(number, fx.Node)
-                scale = self._once(match, op, scale, number) if is_symbolic else op(scale, number)
-        query, key, value = operands
-        is_causal = pattern is Pattern.CAUSAL
-        call = replace(match, query=query, key=key, value=value, applied=applied, is_causal=is_causal, scale=scale)
-        if not _is_safe_scale(scale):
-            raise Refused("its scale is too large or too small for the kernels")
-        if not self._is_fused(call):
-            raise Refused("the library has no fused kernel for it")
-        if self._needs_repeatable_kernel(call):
-            self._check_repeatable_kernel(call)
-        return call
-
-    def _needs_repeatable_kernel(self, match: Match) -> bool:
-        """Written out, attention's backward gives the same bits each time."""
-        result = example(match.result)
-        has_one_block = statically_known_true(match.lengths[1] <= _KEYS_IN_A_BLOCK)
-        return match.is_written_out and result.is_cuda and result.requires_grad and not has_one_block
-
-    def _check_repeatable_kernel(self, match: Match) -> None:
-        if hint(math.prod(example(match.query).shape[:2])) < self.tuning.min_repeatable_heads:
-            raise Refused("the one kernel whose backward repeats bit for bit is slow with so few heads")
-        with sdpa_kernel(SDPBackend.EFFICIENT_ATTENTION):
-            if not self._is_fused(match):
-                raise Refused("the one kernel whose backward repeats bit for bit cannot run it")
 
     def _without_repeated_heads(self, match: Match) -> Match:
         try:
@@ -241,9 +168,10 @@ class Rewriter:
             query = emit(at, "unflatten", emit(at, "squeeze", query, 2), 1, (example(key).shape[1], -1))
         settings = {"dropout_p": match.dropout, "is_causal": match.is_causal, "scale": match.scale}
         settings["enable_gqa"] = False if stacks else match.enable_gqa
-        attend = repeatable_attention if self._needs_repeatable_kernel(match) else scaled_dot_product_attention
         with torch.autocast(example(at).device.type, enabled=False):
-            result = emit(at, attend, query, key, value, attn_mask=mask and cast(mask), **settings)
+            result = emit(
+                at, scaled_dot_product_attention, query, key, value, attn_mask=mask and cast(mask), **settings
+            )
         if mask is not None and result.kwargs["attn_mask"] is not mask:
             # Only autocast may round a mask: outside it, a float32 mask goes with half-precision operands as it is.
             self.unused.append(result.kwargs["attn_mask"])

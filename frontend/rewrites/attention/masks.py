@@ -28,8 +28,6 @@ from fusecut.frontend.graphs.effects import Effects
 
 # An added score this low leaves a key no weight. It is -1e9, the usual stand-in for -inf, as bfloat16 rounds it.
 _DROPPED = -9.9e8
-# An added score above this does not round away the differences between the scores of its row.
-_MODERATE = -1e3
 # The cheap ops that autocast has a rule for.
 _AUTOCAST = ("sum", "cumsum", "pow", "cat", "stack", "pad")
 
@@ -38,10 +36,8 @@ class Pattern(IntEnum):
     """What is known of a mask. Where several hold, the highest is the cheapest to run."""
 
     UNKNOWN = 0
-    BIAS = 1  # adds a moderate score to some key of each row
-    SELECTION = 2  # keeps or drops each key, and keeps one in each row
-    CAUSAL = 3  # keeps key k for query q if k <= q, as is_causal does
-    ALL = 4  # keeps every key
+    CAUSAL = 1  # keeps key k for query q if k <= q, as is_causal does
+    ALL = 2  # keeps every key
 
 
 class Dependence(Enum):
@@ -239,16 +235,11 @@ def _tests(value: Tensor, mask: Mask, first_row: int) -> Tensor:
     value = value[tuple(slice(0, 1 if stride == 0 else None) for stride in value.stride()[:-2])]
     if value.dtype == torch.bool:
         kept = ~value if mask.negated else value
-        has_rows = is_moderate = kept.any(-1).all()
-        selects = None
+        selects = kept.new_ones(())
     else:
         kept = value == 0
         selects = (kept | (value <= _lowest_kept(value.dtype))).all()
-        has_rows, is_moderate = kept.any(-1).all(), (value.amax(-1).abs() < -_MODERATE).all()
     keeps_all = is_causal = kept.all()
     if mask.is_full:
         is_causal = (kept == kept.new_ones(kept.shape[-2:]).tril_(first_row)).all()
-    tests = torch.stack([is_moderate, has_rows, is_causal, keeps_all])
-    if selects is not None:
-        tests[1:] &= selects
-    return tests
+    return torch.stack([is_causal, keeps_all]) & selects

@@ -22,7 +22,6 @@ MAX_REMEMBERED_SIZES = 4096
 
 class ToRead(NamedTuple):
     mask: Mask | None
-    is_written_out: bool
     has_one_query: bool
     has_dropout: bool
     keeps_eagers_kernel: bool
@@ -57,9 +56,7 @@ class MaskReading:
     def _with(self, known: Patterns, kind: Dependence, args: Sequence[Any]) -> Patterns:
         patterns = list(known)
         for number, pattern in zip(self.numbers[kind], self.readers[kind].read(args)):
-            # The library's own call gains from no other pattern, so those need no variant.
-            if pattern >= Pattern.CAUSAL or self.attentions[number].is_written_out:
-                patterns[number] = pattern
+            patterns[number] = pattern
         return tuple(patterns)
 
     def read(self, args: Sequence[Any]) -> Patterns:

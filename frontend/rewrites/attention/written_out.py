@@ -14,16 +14,7 @@ from fusecut.frontend.graphs.effects import Effects
 MATMULS = ("matmul", "bmm", "baddbmm", "einsum")
 _CASTS = ("to", "type", "type_as", "float", "half", "bfloat16", "contiguous")
 _RESHAPES = ("view", "reshape", "flatten", "unflatten")
-_ON_SCORES = ELEMENTWISE - {"detach"} | {
-    "tanh",
-    "sigmoid",
-    "clamp_min",
-    "clamp_max",
-    "relu",
-    "type_as",
-    "max",
-    *_RESHAPES,
-}
+_ON_SCORES = ELEMENTWISE - {"detach"} | {*"tanh sigmoid clamp_min clamp_max relu type_as max".split(), *_RESHAPES}  # noqa: SIM905
 
 
 class Matmul(NamedTuple):
@@ -48,6 +39,8 @@ class WrittenOut(NamedTuple):
     second: Matmul
     heads: Any
     dropout: Any
+    # One more score for each row, whose weight goes to no value.
+    sink: fx.Node | None
 
 
 def _matmul(node: fx.Node) -> Matmul | None:
@@ -110,7 +103,7 @@ def find(result: fx.Node, effects: Effects) -> WrittenOut | None:
     if op_name(result) == "baddbmm" or (second := _matmul(result)) is None:
         return None
     steps = [second.left]
-    while _keeps_rows(steps[-1]) or (op_name(steps[-1]) == "dropout" and steps[-1].args):
+    while _keeps_rows(steps[-1]) or (op_name(steps[-1]) in ("dropout", "getitem") and steps[-1].args):
         steps.append(steps[-1].args[0])
     softmax = steps[-1]
     if op_name(softmax) != "softmax" or not softmax.args:
@@ -119,10 +112,19 @@ def find(result: fx.Node, effects: Effects) -> WrittenOut | None:
         raise Refused("the softmax is not over the keys")
     if any(example(step).dtype.itemsize < 2 or not example(step).is_floating_point() for step in steps):
         raise Refused("a cast rounds its weights")
-    scores = softmax.args[0]
+    scores, shift = _unshifted(softmax.args[0])
+    sink = None
+    if slices := [step for step in steps if op_name(step) == "getitem"]:
+        shift.append(scores)
+        scores, sink = _beside_a_sink(scores, slices)
+        if effects.is_written_between(sink, shift[-1], result):
+            raise Refused("its sink may be written")
+    shapes, steps = [example(step).shape for step in steps], steps + shift
     if not effects.in_one_mode([*steps, result]):
         raise Refused("autocast or gradient mode may change between its steps")
-    if any(map(effects.is_written, steps)) or effects.is_written_between(scores, softmax, result):
+    if any(map(effects.is_written, steps)) or effects.is_written_between(
+        scores, min(steps, key=effects.position.__getitem__), result
+    ):
         raise Refused("its scores or weights may be written")
     if example(softmax).dtype.itemsize < example(scores).dtype.itemsize or example(scores).dtype.itemsize > 4:
         raise Refused("its scores are rounded by the softmax, or are in float64")
@@ -131,11 +133,46 @@ def find(result: fx.Node, effects: Effects) -> WrittenOut | None:
         raise Refused("something else reads or returns the scores or probabilities")
     if any(map(effects.is_written, chain)):
         raise Refused("its scores or weights may be written")
-    shapes = [example(step).shape for step in (*chain, *steps)]
+    shapes[:0] = (example(step).shape for step in chain)
     outer = next((shape[:2] for shape in shapes if len(shape) == 4), (shapes[0][0], 1))
     if not all(same(shape[:-2], outer) or same(shape[:-2], [outer[0] * outer[1]]) for shape in shapes):
         raise Refused("its scores are broadcast or regrouped")
-    return WrittenOut(first, scores, steps, second, outer[1], _dropout(steps))
+    return WrittenOut(first, scores, steps, second, outer[1], _dropout(steps), sink)
+
+
+def _unshifted(scores: fx.Node) -> tuple[fx.Node, list[fx.Node]]:
+    """The scores before each row's maximum is taken from them, which a softmax does anyway, and the ops that do so."""
+    if op_name(scores) != "sub" or scores.kwargs or not all(isinstance(arg, fx.Node) for arg in scores.args):
+        return scores, []
+    source, steps = scores.args[0], [scores, scores.args[1]]
+    while op_name(steps[-1]) == "detach" or (
+        called(steps[-1]) in ("getitem", "getattr") and steps[-1].args[1] in (0, "values")
+    ):
+        steps.append(steps[-1].args[0])
+    top = steps[-1]
+    if op_name(top) not in ("max", "amax") or top.args[:1] != (source,) or argument(top, 2, "keepdim") is not True:
+        return scores, []
+    is_of_rows = argument(top, 1, "dim") in (-1, example(source).dim() - 1)
+    unread = [user for user in top.users if not user.users]  # the positions of the maxima
+    is_kept = same(example(steps[1]).shape, (*example(source).shape[:-1], 1))
+    return (source, steps + unread) if is_of_rows and is_kept else (scores, [])
+
+
+def _beside_a_sink(joined: fx.Node, slices: Sequence[fx.Node]) -> tuple[fx.Node, fx.Node]:
+    """The scores and the column that `joined` puts beside them, if the slices drop just that column's weights."""
+    rank, index = example(joined).dim(), slices[0].args[1]
+    pieces: Any = argument(joined, 0, "tensors") if op_name(joined) == "cat" else ()
+    if (
+        len(slices) == 1
+        and len(pieces) == 2
+        and argument(joined, 1, "dim") in (-1, rank - 1)
+        and isinstance(index, tuple)
+    ):
+        for kept, (scores, sink) in ((slice(None, -1), pieces), (slice(1, None), pieces[::-1])):
+            is_dropped = index in ((..., kept), (*[slice(None)] * (rank - 1), kept))
+            if is_dropped and is_plain(example(sink)) and same(example(sink).shape, (*example(scores).shape[:-1], 1)):
+                return scores, sink
+    raise Refused("its weights are sliced")
 
 
 def _readers(node: fx.Node) -> set[fx.Node]:
