@@ -9,10 +9,7 @@ from typing import Any
 
 import torch
 
-from fusecut.frontend import loss_only
-from fusecut.frontend.backend import backend
-from fusecut.frontend.compiled_module import CompiledModule, LossOnlyModule
-from fusecut.frontend.torch_api.dynamo import OptimizedModule
+from fusecut.frontend.compiled_module import Settings, twin_of, watched
 from fusecut.pipelines.options import Options, with_mode
 
 # Each release adds some, such as `recompile_limit`.
@@ -46,10 +43,10 @@ def compile(
         raise TypeError(f"fusecut.compile takes a function or a module, not {type(fn_or_module).__name__}")
     if disable:
         return fn_or_module
-    # Dynamo compares a backend's options before it reuses compiled code.
-    compile_ = torch.compile(backend=backend, options=options or None, **for_dynamo)
-    if is_loss_only and not isinstance(fn_or_module, torch.nn.Module):
-        return loss_only.checked(compile_(loss_only.without_other_tensors(fn_or_module)), fn_or_module)
-    if not isinstance(made := compile_(fn_or_module), OptimizedModule):
-        return made
-    return (LossOnlyModule if is_loss_only else CompiledModule).around(made._orig_mod, made.dynamo_ctx)
+    settings = Settings(options, for_dynamo, is_loss_only)
+    if isinstance(fn_or_module, torch.nn.Module) and not isinstance(fn_or_module, torch.jit.ScriptModule):
+        return twin_of(fn_or_module, settings)
+    compiled, owner = settings.compile(fn_or_module), getattr(fn_or_module, "__self__", None)
+    return (
+        watched(compiled, owner) if isinstance(owner, torch.nn.Module) and owner.forward == fn_or_module else compiled
+    )

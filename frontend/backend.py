@@ -17,6 +17,7 @@ from fusecut.frontend.dispatch.compilation import FIRST_ORDER, Compilation, targ
 from fusecut.frontend.graphs import control_flow
 from fusecut.frontend.graphs.data_assignments import restore_data_assignments
 from fusecut.frontend.graphs.dynamo_graph import copy_of, with_bodies
+from fusecut.frontend.graphs.equal_sizes import guard_equal_sizes
 from fusecut.frontend.labelled import skipping
 from fusecut.frontend.labelled.skipping import SKIP_ROWS
 from fusecut.frontend.rewrites import tracing_limits
@@ -42,6 +43,7 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Optio
     guards.guard_module_hooks()
     guards.defer_to_older_graphs_in_checkpoints()
     _check_size(gm)
+    guard_equal_sizes(gm)
     restore_data_assignments(gm)
     tracing_limits.warn_of_writes_in_checkpoints(gm)
     if inner_gradients.calls(gm):

@@ -1,165 +1,237 @@
-"""A compiled module whose names, signature and checkpoints are those of the plain one."""
+"""A compiled module is a twin of the plain one: it has the same attributes, and a subclass of its class.
+
+So libraries treat it as they treat the plain module, and its own methods, such as `generate` or a `training_step`, run
+as they are. Calls are compiled: its own, and those of each inner model that is reached through it, which is a twin too.
+"""
 
 from __future__ import annotations
 
+import copy
 import inspect
-import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from functools import cache, wraps
-from types import CodeType, FunctionType, MethodType
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property, wraps
+from types import CodeType, MethodType, new_class
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from torch._dynamo import trace_rules
-from torch._dynamo.eval_frame import OptimizedModule
-from torch.nn.utils._named_member_accessor import swap_tensor
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fusecut.frontend import loss_only
-from fusecut.frontend.torch_api import patches
+from fusecut.frontend.backend import backend
+from fusecut.frontend.idle_models import Watch
+from fusecut.frontend.torch_api.dynamo import OptimizedModule, trace_rules
 
 _WRAPPED = "_orig_mod."
+# Among the attributes of a module that was assigned a `forward` through its twin, and of the modules around it.
+_ASSIGNED = "_runs_an_assigned_forward"
 _codes: WeakKeyDictionary[type, CodeType] = WeakKeyDictionary()
+_states: Any = WeakIdKeyDictionary()
 
 
-def _inlining(module: Any) -> Callable[..., Any]:
+@dataclass(frozen=True)
+class Settings:
+    options: Mapping[str, Any]
+    for_dynamo: Mapping[str, Any]
+    is_loss_only: bool
+
+    def compile(self, fn: Any) -> Any:
+        # Dynamo compares a backend's options before it reuses compiled code.
+        compile_ = torch.compile(backend=backend, options=dict(self.options) or None, **self.for_dynamo)
+        return (
+            loss_only.checked(compile_(loss_only.without_other_tensors(fn)), fn) if self.is_loss_only else compile_(fn)
+        )
+
+
+@dataclass
+class _State:
+    plain: nn.Module
+    settings: Settings
+    watch: Watch
+    # The modules through which it was reached.
+    around: tuple[nn.Module, ...] = ()
+    inner: dict[str, nn.Module] = field(default_factory=dict)
+    # A method for each `forward` that the plain module has had as an attribute, and the compiled form of each method.
+    methods: dict[Any, Callable[..., Any]] = field(default_factory=dict)
+    forwards: dict[Any, Callable[..., Any]] = field(default_factory=dict)
+
+    @cached_property
+    def call(self) -> Callable[..., Any]:
+        is_skipped = isinstance(self.plain.forward, MethodType) and trace_rules.check(self.plain.forward)
+        needs_a_frame = is_skipped and not self.settings.is_loss_only and not _is_lazy(self.plain)
+        return self.settings.compile(_inlining(self.plain, self.plain) if needs_a_frame else self.plain)
+
+    def forward(self, function: Any) -> Callable[..., Any]:
+        if function not in self.forwards:
+            bound = MethodType(function, self.plain)
+            self.forwards[function] = self.settings.compile(
+                _inlining(bound, self.plain) if trace_rules.check(bound) and not self.settings.is_loss_only else bound
+            )
+        return self.forwards[function]
+
+
+def watched(compiled: Callable[..., Any], model: nn.Module) -> Callable[..., Any]:
+    """For a `forward` that is compiled on its own, which a trainer may pass by."""
+    watch = Watch(model)
+
+    @wraps(compiled, updated=())
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            watch.stop()
+        return compiled(*args, **kwargs)
+
+    forward.stands_for = getattr(compiled, "stands_for", compiled)  # type: ignore[attr-defined]
+    return forward
+
+
+def _is_lazy(module: nn.Module) -> bool:
+    return hasattr(module, "_initialize_hook")
+
+
+def _inlining(fn: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
     """A frame in which Dynamo traces one of PyTorch's own modules.
 
     PyTorch has one such frame for all kinds, so that after an `nn.LSTM`, which it gives up on, it skips every other.
     """
 
     def forward(*args: Any, **kwargs: Any) -> Any:
-        return module(*args, **kwargs)
+        return fn(*args, **kwargs)
 
     forward.__code__ = _codes.setdefault(type(module), forward.__code__.replace())
-    return wraps(module.forward, assigned=(), updated=())(forward)
+    return forward
 
 
-class CompiledModule(OptimizedModule):
-    """`torch.compile`'s wrapper without the `_orig_mod.` that it puts in every key. It still loads such keys."""
+def twin_of(module: nn.Module, settings: Settings) -> nn.Module:
+    plain = module._orig_mod if isinstance(module, CompiledModule | OptimizedModule) else module
+    return _twin(_State(plain, settings, Watch(plain)))
 
-    @classmethod
-    def around(cls, module: Any, context: Any) -> CompiledModule:
-        return _subclass_for(cls, type(_presented(module)))(module, context)  # type: ignore[arg-type]
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        kind = LossOnlyModule if isinstance(self, LossOnlyModule) else CompiledModule
-        return kind.around, (self._orig_mod, self.dynamo_ctx)
+def _twin(state: _State) -> nn.Module:
+    twin: nn.Module = object.__new__(_subclass(type(state.plain)))  # type: ignore[arg-type]
+    object.__setattr__(twin, "__dict__", vars(state.plain))
+    _states[twin] = state
+    return twin
 
-    def _get_name(self) -> str:
-        return _presented(self._orig_mod)._get_name()
 
-    def _initialize(self) -> None:
-        self._compile_forward()
-        _copy_signature(_presented(self._orig_mod).forward, self.forward)
+def compiled_call(twin: nn.Module) -> Any:
+    """What `torch.compile` made of the plain module."""
+    return _states[twin].settings.compile(_states[twin].plain)
 
-    def _compile_forward(self) -> None:
-        super()._initialize()
-        module = self._orig_mod
-        if (
-            isinstance(module.forward, MethodType)
-            and trace_rules.check(module.forward)
-            and "_forward" not in vars(self)
-        ):
-            self.forward = self.dynamo_ctx(_inlining(module))
 
-    def named_modules(self, memo: Any = None, prefix: str = "", remove_duplicate: bool = True) -> Iterator[Any]:
-        """The wrapper has the name of what it wraps. The names of parameters and buffers follow from these."""
-        patches.translate_checkpoint_names(_with_wrappers)
-        memo = set() if memo is None else memo
-        if self not in memo:
-            memo.update([self] * remove_duplicate)
-            yield prefix, self
-            yield from self._orig_mod.named_modules(memo, prefix, remove_duplicate)
+class CompiledModule(nn.Module):
+    """Code that Dynamo is tracing already finds the plain module's behaviour in each of these methods."""
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Only `torch.func.functional_call` may put a plain tensor in the place of a parameter."""
-        if sys._getframe(1).f_code is swap_tensor.__code__ and name in self._orig_mod._parameters:
-            self._orig_mod._parameters[name] = value
-        else:
-            super().__setattr__(name, value)
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        """`type(compiled)(...)` makes a plain module."""
+        self.__class__ = type(self).__bases__[1]
+        type(self).__init__(self, *args, **kwargs)
 
     @property
-    def generate(self) -> Callable[..., Any]:
-        """transformers' loop calls the plain module, which is compiled in place for that long."""
-        generate = self._orig_mod.generate
+    def _orig_mod(self) -> nn.Module:
+        return _states[self].plain
 
-        @wraps(generate)
-        def compiled(*args: Any, **kwargs: Any) -> Any:
-            with ExitStack() as stack:
-                for module in (each for each in self._orig_mod.modules() if hasattr(type(each), "generate")):
-                    # With a static cache, `get_compiled_call` would hand the module to Inductor.
-                    members = {"get_compiled_call": lambda *_, module=module: module}
-                    members["_compiled_call_impl"] = self.dynamo_ctx(module._call_impl)
-                    stack.enter_context(_with_members(module, members))
-                return generate(*args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or _ASSIGNED in self.__dict__:
+            return super().__call__(*args, **kwargs)
+        (state := _states[self]).watch.stop()
+        return state.call(*args, **kwargs)
 
-        return compiled
+    def __getattr__(self, name: str) -> Any:
+        found = super().__getattr__(name)
+        if is_dynamo_compiling() or not isinstance(found, nn.Module) or not _is_a_model(found):
+            return found
+        state = _states[self]
+        if name not in state.inner or state.inner[name]._orig_mod is not found:
+            settings = replace(state.settings, is_loss_only=False)
+            state.inner[name] = _twin(_State(found, settings, state.watch, (*state.around, state.plain)))
+        return state.inner[name]
 
-    @generate.setter
-    def generate(self, replacement: Callable[..., Any]) -> None:
-        self._orig_mod.generate = replacement
+    def __eq__(self, other: object) -> bool:
+        """A table of modules, such as FSDP's, takes the two for one."""
+        return self.__dict__ is getattr(other, "__dict__", None)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        patches.translate_checkpoint_names(_with_wrappers)
-        return self._orig_mod.state_dict(*args, **kwargs)
+    def __hash__(self) -> int:
+        return hash(self._orig_mod)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], *args: Any, **kwargs: Any) -> Any:
-        if any(key.startswith(_WRAPPED) for key in state_dict):
-            return super().load_state_dict(state_dict, *args, **kwargs)
-        return self._orig_mod.load_state_dict(state_dict, *args, **kwargs)
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return twin_of, (self._orig_mod, _states[self].settings)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
+        return twin_of(copy.deepcopy(self._orig_mod, memo), _states[self].settings)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        """A parent module calls this, and then looks for the keys of each child under the child's name."""
-        for key in [key for key in state_dict if key.startswith(prefix) and not key.startswith(prefix + _WRAPPED)]:
-            state_dict[prefix + _WRAPPED + key.removeprefix(prefix)] = state_dict.pop(key)
+        """It takes the keys of a module from `torch.compile` too."""
+        for key in [key for key in state_dict if key.startswith(prefix + _WRAPPED)]:
+            state_dict[prefix + key.removeprefix(prefix + _WRAPPED)] = state_dict.pop(key)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
 
-class LossOnlyModule(CompiledModule):
-    def _compile_forward(self) -> None:
-        compiled = self.dynamo_ctx(loss_only.without_other_tensors(self._orig_mod))
-        self.forward = loss_only.checked(compiled, self._orig_mod)
+def _is_a_model(module: nn.Module) -> bool:
+    """A single layer, or a list of layers, is not worth a graph of its own."""
+    is_compiled = isinstance(module, CompiledModule | OptimizedModule | torch.jit.ScriptModule)
+    return bool(module._modules) and type(module).forward is not nn.Module.forward and not is_compiled
 
 
-def _presented(module: Any) -> Any:
-    """The model whose name and parameters of `forward` a wrapper shows: for one of peft's, the model inside it.
+class _Forward:
+    """A twin's `forward`. One that is assigned to it runs as it is, and so do the modules around it from then on.
 
-    transformers' `Trainer` reads from them which columns to keep, which are labels, and whether labels are shifted.
+    What it calls through the twin is compiled, be that the `forward` from before or an inner model.
     """
-    return module.get_base_model() if hasattr(type(module), "get_base_model") else module
+
+    def __init__(self, of_the_class: Callable[..., Any]) -> None:
+        self.of_the_class, self.compiled = of_the_class, _compiling(of_the_class)
+
+    def __get__(self, twin: Any, kind: type | None = None) -> Any:
+        if twin is None:
+            return self.of_the_class
+        own = twin.__dict__.get("forward")
+        if is_dynamo_compiling() or _ASSIGNED in twin.__dict__:
+            return MethodType(self.of_the_class, twin) if own is None else own
+        if own is None:
+            return MethodType(self.compiled, twin)
+        if isinstance(own, MethodType) and own.__self__ == twin:
+            return MethodType(_compiling(own.__func__), twin)
+        return MethodType(_compiling(_states[twin].methods.setdefault(own, _with_self(own))), twin)
+
+    def __set__(self, twin: Any, forward: Any) -> None:
+        twin.__dict__["forward"] = forward
+        for module in (*_states[twin].around, twin):
+            module.__dict__[_ASSIGNED] = True
+
+    def __delete__(self, twin: Any) -> None:
+        del twin.__dict__["forward"]
+
+
+def _with_self(forward: Callable[..., Any]) -> Callable[..., Any]:
+    def method(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return forward(*args, **kwargs)
+
+    parameters = inspect.signature(forward).parameters.values()
+    first = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+    vars(method)["__signature__"] = inspect.Signature([first, *parameters])
+    return method
+
+
+def _compiling(function: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(function)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or self not in _states:
+            return function(self, *args, **kwargs)
+        (state := _states[self]).watch.stop()
+        return state.forward(function)(*args, **kwargs)
+
+    return forward
 
 
 @cache
-def _subclass_for(kind: type, presented: Any) -> Any:
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
-
-    _copy_signature(inspect.getattr_static(presented, "forward"), forward)
-    return type(f"Compiled{presented.__name__}", (kind,), {"forward": forward})
-
-
-def _copy_signature(source: Any, function: Any) -> None:
-    if isinstance(source, FunctionType | MethodType) and isinstance(function, FunctionType):
-        function.__signature__ = inspect.signature(source)  # type: ignore[attr-defined]
-
-
-def _with_wrappers(module: Any, name: str) -> str:
-    """The name as under `torch.compile`, which is how PyTorch's distributed checkpoints must get it."""
-    path = ""
-    for part in name.split("."):
-        while part and isinstance(module, CompiledModule) and f"{part}." != _WRAPPED:
-            module, path = module._orig_mod, path + _WRAPPED
-        module, path = getattr(module, part, None), f"{path}{part}."
-    return path[:-1]
-
-
-@contextmanager
-def _with_members(module: Any, members: Mapping[str, Any]) -> Iterator[None]:
-    """Those that the module has already stay."""
-    added = {name: member for name, member in members.items() if vars(module).get(name) is None}
-    vars(module).update(added)
-    try:
-        yield
-    finally:
-        for name in added:
-            vars(module).pop(name, None)
+def _subclass(plain: Any) -> type:
+    members = {"forward": _Forward(plain.forward), "__module__": plain.__module__, "__doc__": plain.__doc__}
+    # These two change the class of the module that they are given, or copy it.
+    for name in (each for each in ("recompile", "_replicate_for_data_parallel") if hasattr(plain, each)):
+        members[name] = property(lambda self, name=name: getattr(self._orig_mod, name))  # type: ignore[misc]
+    if hasattr(plain, "get_compiled_call"):  # with a static cache, transformers would hand the model to Inductor
+        members["get_compiled_call"] = lambda self, *settings: self
+    return new_class(plain.__name__, (CompiledModule, plain), {}, lambda namespace: namespace.update(members))

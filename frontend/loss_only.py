@@ -94,7 +94,7 @@ def checked(compiled: Callable[..., Any], fn: Callable[..., Any]) -> Callable[..
             )
         return result
 
-    run.loss_only_of = compiled  # type: ignore[attr-defined]
+    run.stands_for = compiled  # type: ignore[attr-defined]
     return run
 
 

@@ -6,11 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
-import torch
 from torch.fx import GraphModule
 
 from fusecut.frontend.graphs import control_flow
-from fusecut.frontend.graphs.dynamo_graph import copy_of, hint
+from fusecut.frontend.graphs.dynamo_graph import copy_of
 from fusecut.frontend.graphs.joint_graph import is_tangent
 from fusecut.frontend.importer.control_flow import MustInline
 from fusecut.frontend.importer.fake_values import Examples
@@ -64,15 +63,5 @@ def why_untraceable(original: GraphModule, example_inputs: Sequence[Any]) -> str
 
 
 def examples_of(functional: GraphModule, planned: Mapping[Any, int] | None = None) -> Examples:
-    _equate_gathered_sizes(functional)
     values = [node.meta.get("val") for node in functional.graph.find_nodes(op="placeholder") if not is_tangent(node)]
     return Examples(detect_fake_mode(values), values, planned)
-
-
-def _equate_gathered_sizes(functional: GraphModule) -> None:
-    """An index may be smaller than its source, so tracing leaves their sizes unrelated. Equal ones get a guard."""
-    for node in functional.graph.find_nodes(op="call_function", target=torch.ops.aten.gather.default):
-        source, index = (node.args[position].meta["val"] for position in (0, 2))
-        for dim, (whole, taken) in enumerate(zip(source.shape, index.shape)):
-            if dim != node.args[1] % source.dim() and hint(whole) is not None and hint(whole) == hint(taken):
-                bool(whole == taken)

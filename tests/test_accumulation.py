@@ -52,7 +52,7 @@ def assert_accumulates_alike(device, between, backward=lambda loss, model: loss.
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize(("autocast", "products"), [(False, [1, 1, 1]), (True, [1, 2])])
+@pytest.mark.parametrize(("autocast", "matmuls"), [(False, [1, 1, 1]), (True, [1, 2])])
 def test_matmuls_add_to_the_gradients_that_are_there(autocast, matmuls, dynamic, added, device):
     assert_accumulates_alike(device, lambda model: None, autocast=autocast, dynamic=dynamic)
     assert sorted(added) == sorted(matmuls * 2)

@@ -12,7 +12,7 @@ import fusecut
 from benchmarks.kernel_zoo import KERNELS
 from fusecut.codegen.backends.loops.variants import make_variant
 from fusecut.codegen.iree import compiler
-from fusecut.dialects.target import H100, Target
+from fusecut.dialects.target import Target
 from fusecut.runtime.cuda import ptx_and_shared_bytes
 from tests.support import observing
 
@@ -22,7 +22,7 @@ def ptx_of(fn, *args):
         fusecut.compile(fn, fuse_single_ops=True)(*args)
     texts = []
     for kernel in observed.record.graphs[0].programs["forward"].kernels.values():
-        bodies = [replace(body, device="cuda:0", processor=H100) for body in kernel.variants.bodies]
+        bodies = [replace(body, device="cuda:0") for body in kernel.variants.bodies]
         for dispatch in make_variant(kernel.name, bodies, kernel.variants.shared, {}).dispatches:
             ptx, _ = ptx_and_shared_bytes(compiler.wait(dispatch.source, Target().architecture))
             if shutil.which("ptxas"):

@@ -123,3 +123,16 @@ def test_a_float64_scalar_tensor_is_not_taken_for_a_python_float(device):
                 compiled, fn, lambda start=start: [torch.tensor(start, dtype=torch.float64), noise(device, 8)]
             )
     assert observed.launches
+
+
+def test_labels_share_the_sizes_of_their_logits_for_as_long_as_they_agree(device):
+    def loss(logits, labels):
+        return torch.nn.functional.cross_entropy(logits.tanh().flatten(0, 1), labels.flatten())
+
+    compiled = fusecut.compile(loss)
+    with observing() as observed:
+        for rows, of_labels in (((2, 3), (2, 3)), ((4, 5), (4, 5)), ((3, 7), (3, 7)), ((4, 6), (6, 4))):
+            args = noise(device, *rows, 9, grad=True), torch.randint(9, of_labels, device=device)
+            assert_same_call(compiled, loss, lambda args=args: args)
+            if rows == (3, 7):
+                assert len(observed.record.graphs) == 2 and not any("loss" in op for op in observed.in_pytorch())

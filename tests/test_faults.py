@@ -98,7 +98,7 @@ def test_a_failed_kernel_warns_once_with_its_line_and_runs_in_pytorch(fault, fak
             assert_same_call(compiled, fn, lambda size=size: [noise(device, size)])
     (message,) = [str(each.message) for each in caught if each.category is kernel.KernelWarning]
     assert f"test_faults.py:{fn.__code__.co_firstlineno}" in message
-    assert ("status -11" if fault == "crash" else "took more than 0.5 s") in message
+    assert ("status -11" if fault == "crash" else f"took more than {compiler.TIME_LIMIT:g} s") in message
     assert not observed.launches and fake.left_no_process()
 
 

@@ -346,7 +346,7 @@ def test_a_second_process_neither_traces_nor_runs_a_pass_nor_compiles(tmp_path):
         textwrap.dedent("""
         import sys, torch, fusecut
         from fusecut.codegen.iree import compiler
-        from fusecut.frontend.autograd import tracing
+        from fusecut.frontend import tracing
         from fusecut.pipelines import pipeline
         if sys.argv[1] == "second":
             tracing.trace = pipeline.PassRunner.__init__ = compiler.subprocess.Popen = None

@@ -11,7 +11,8 @@ import torch.nn.functional as F
 
 import fusecut
 from benchmarks.zoo import ZOO
-from fusecut.codegen.kernel import kernel, philox
+from fusecut.codegen.backends.loops import backend
+from fusecut.codegen.kernel import philox
 from fusecut.dialects.ir import graph
 from fusecut.dialects.memo import Memo
 from fusecut.dialects.scalar import random_ops
@@ -74,7 +75,7 @@ def test_kernel_gives_the_known_answers(counter, key, expected, device, monkeypa
 
     assert reference_philox(counter, key) == expected
     monkeypatch.setattr(philox, "stream_counter", starting_at_the_counter)
-    monkeypatch.setattr(kernel, "shared_variants", Memo(16))  # no other test may get this kernel
+    monkeypatch.setattr(backend, "shared_variants", Memo(16))  # no other test may get this kernel
     assert drawn_words(4, as_state([*key, *counter[2:]], device), monkeypatch) == expected
 
 

@@ -9,7 +9,7 @@ import torch
 
 from fusecut.dialects import facts
 from fusecut.dialects.scalar import pointwise
-from sweeps import databases, fuzz, models, mutation, opinfo, programs, replays, rewrites, status_file
+from sweeps import databases, fuzz, models, mutation, opinfo, programs, replays, rewrites, sizes, status_file
 from sweeps.architectures import ARCHITECTURES
 from sweeps.programs import COMPILED, Program
 from sweeps.runner import FAILED
@@ -112,3 +112,8 @@ def test_a_slice_of_the_other_databases(device):
         "function NumpyCubeNotComposableAutogradFunction",
     ]
     assert {result["status"] for result in databases.sweep(device, 1, True, names)} == {databases.COMPILED}
+
+
+@pytest.mark.parametrize("name", ["llama", "roberta"])
+def test_varying_sizes_get_the_plan_of_fixed_ones(name):
+    assert not sizes.differences(name)

@@ -142,3 +142,18 @@ def batch_norm_backward(
         grad = grad - _per_channel(x, grad_bias) / count - normalized * (_per_channel(x, grad_weight) / count)
     grads = grad * _affine(_per_channel(x, rstd), _per_channel(x, weight)), grad_weight, grad_bias
     return [each if is_wanted else None for each, is_wanted in zip(grads, wanted)]
+
+
+@rule("native_group_norm_backward.default")
+def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *rest: Any) -> Any:
+    """One pass sums each sample's channels, from which the sums of groups and those for the weights follow."""
+    *_, groups, wanted = rest
+    grad, x = (widened(each).unflatten(1, (groups, -1)) for each in (grad, x))
+    places, ones = list(range(3, x.dim())), [1] * (x.dim() - 3)
+    mean, rstd = (widened(each).view(-1, groups, 1, *ones) for each in (mean, rstd))
+    normalized, scale = (x - mean) * rstd, None if weight is None else widened(weight).view(groups, -1, *ones)
+    plain, weighted = (each.sum(places, keepdim=True) if places else each for each in (grad, grad * normalized))
+    shift, slope = (_affine(each, scale).sum(2, keepdim=True) / math.prod(x.shape[2:]) for each in (plain, weighted))
+    of_x = ((_affine(grad, scale) - shift - normalized * slope) * rstd).flatten(1, 2)
+    grads = of_x, weighted.sum(0).flatten(), plain.sum(0).flatten()
+    return [each if is_wanted else None for each, is_wanted in zip(grads, wanted)]

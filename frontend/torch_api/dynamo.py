@@ -1,6 +1,6 @@
 """Private names of Dynamo's. The rest of the frontend takes them from here."""
 
-from torch._dynamo import config, mark_dynamic, maybe_mark_dynamic, register_backend, utils
+from torch._dynamo import config, mark_dynamic, maybe_mark_dynamic, register_backend, trace_rules, utils
 from torch._dynamo.eval_frame import OptimizedModule
 from torch._dynamo.exc import (
     RestartAnalysis,

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import inspect
 import logging
-import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -90,18 +89,6 @@ def allow_ignored_logging_functions() -> None:
     if release() < (2, 13):
         logger = logging.getLogger("torch._dynamo.metrics_context")
         logger.addFilter(lambda record: not record.exc_info or "JSON serializable" not in str(record.exc_info[1]))
-
-
-def translate_checkpoint_names(translate: Callable[[torch.nn.Module, str], str]) -> None:
-    """Makes `torch.distributed.checkpoint.state_dict`, if it is in use, pass a model's names through `translate`."""
-    module = sys.modules.get("torch.distributed.checkpoint.state_dict")
-    if module and not hasattr(resolve := module._get_fqns, "translate"):
-
-        def translated(model: torch.nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
-            return resolve(model, translate(model, name), *args, **kwargs)
-
-        translated.translate = translate  # type: ignore[attr-defined]
-        module._get_fqns = translated  # type: ignore[attr-defined]
 
 
 def with_own_code(function: Callable[..., Any]) -> Callable[..., Any]:

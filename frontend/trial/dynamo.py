@@ -18,6 +18,7 @@ from torch._dynamo.eval_frame import OptimizedModule, innermost_backend, innermo
 from fusecut.dialects.ir.graph import Source
 from fusecut.frontend import loss_only
 from fusecut.frontend.backend import backend
+from fusecut.frontend.compiled_module import CompiledModule, compiled_call
 from fusecut.frontend.torch_api import patches
 from fusecut.pipelines.options import with_mode
 
@@ -61,7 +62,8 @@ def is_skipped_in_place(module: Any) -> bool:
 
 def unwrapped(fn: Any) -> tuple[Any, dict[str, Any], bool | None]:
     """What a compiled function or module was made from, with its options and its `dynamic`."""
-    fn = getattr(fn.forward if isinstance(fn, OptimizedModule) else fn, "loss_only_of", fn)
+    fn = compiled_call(fn) if isinstance(fn, CompiledModule) else fn
+    fn = getattr(fn, "stands_for", fn)
     if isinstance(fn, OptimizedModule):
         original, context = fn._orig_mod, fn.dynamo_ctx
     else:

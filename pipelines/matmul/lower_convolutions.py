@@ -67,9 +67,10 @@ def _gains(node: Node, target: Target) -> bool:
         return False
     if node.arg("groups") == 1:
         return settings[0] == window != [1] * len(window) and not any(settings[1]) and channels % ALIGNMENT != 0
-    unfolded = expr.example(_output(node).numel) // sizes[0] * image.sizes[1] * expr.product(window)
+    unfolded = expr.floordiv(_output(node).numel, sizes[0]) * image.sizes[1] * expr.product(window)
     is_wide = (
-        expr.product(window) > target.tuning.max_grouped_window and channels >= target.tuning.min_unfolded_channels
+        expr.example(expr.product(window)) > target.tuning.max_grouped_window
+        and expr.example(channels) >= target.tuning.min_unfolded_channels
     )
     is_plain = set(settings[0]) == {1} and all(
         padding < expr.example(size) for padding, size in zip(settings[1], window)

@@ -171,10 +171,15 @@ class _Former:
         """
         mapping: dict[Value, Value] = {}
         arguments: dict[Value, Value] = {}
+        views: dict[tuple, Value] = {}
         copies: list[Node] = []
 
         def argument(value: Value) -> Value:
             return arguments.setdefault(value, value.twin())
+
+        def matrix(value: Value) -> Value:
+            """Each step may have a view of its own of the same elements, as after `merge-matmuls`."""
+            return argument(views.setdefault((value.root, value.offset, value.layout.at(0)), value))
 
         def bring(value: Value) -> Value:
             node = value.node
@@ -184,7 +189,7 @@ class _Former:
                 return argument(value)
             whole = list(map(node.arg, ops.OPERANDS)) if node.target in ops.STEPS else []
             operands = node.operands[:1] if node.is_view else node.operands
-            given = {operand: argument(operand) if operand in whole else bring(operand) for operand in operands}
+            given = {operand: matrix(operand) if operand in whole else bring(operand) for operand in operands}
             copies.append(node.copy_as_view(given) if node.is_view else node.copy(given))
             mapping.update((result, given[result]) for result in node.results)
             return mapping[value]
