@@ -10,26 +10,29 @@ import copy
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, wraps
+from functools import cache, cached_property, partial, wraps
 from types import CodeType, MethodType, new_class
 from typing import Any
-from weakref import WeakKeyDictionary
+from weakref import WeakKeyDictionary, finalize
 
 import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
-from torch.utils.weak import WeakIdKeyDictionary
 
 from fusecut.frontend import loss_only
 from fusecut.frontend.backend import backend
 from fusecut.frontend.idle_models import Watch
-from fusecut.frontend.torch_api.dynamo import OptimizedModule, trace_rules
+from fusecut.frontend.torch_api.dynamo import OptimizedModule, config, trace_rules
 
+# All models of transformers share one function, and `generate` alone needs about 20 graphs of it. Dynamo allows 8.
+RECOMPILE_LIMIT = 64
+_HAS_OWN_LIMITS = "recompile_limit" in inspect.signature(torch.compile).parameters
 _WRAPPED = "_orig_mod."
 # Among the attributes of a module that was assigned a `forward` through its twin, and of the modules around it.
 _ASSIGNED = "_runs_an_assigned_forward"
 _codes: WeakKeyDictionary[type, CodeType] = WeakKeyDictionary()
-_states: Any = WeakIdKeyDictionary()
+# By the identity of each twin, which has no attribute of its own.
+_states: dict[int, _State] = {}
 
 
 @dataclass(frozen=True)
@@ -38,9 +41,11 @@ class Settings:
     for_dynamo: Mapping[str, Any]
     is_loss_only: bool
 
-    def compile(self, fn: Any) -> Any:
+    def compile(self, fn: Any, limit: int = 0) -> Any:
+        """`limit` is the least number of graphs that Dynamo may make of one function, unless the user has set one."""
+        given = {"recompile_limit": max(limit, config.recompile_limit)} if limit and _HAS_OWN_LIMITS else {}
         # Dynamo compares a backend's options before it reuses compiled code.
-        compile_ = torch.compile(backend=backend, options=dict(self.options) or None, **self.for_dynamo)
+        compile_ = torch.compile(backend=backend, options=dict(self.options) or None, **{**given, **self.for_dynamo})
         return (
             loss_only.checked(compile_(loss_only.without_other_tensors(fn)), fn) if self.is_loss_only else compile_(fn)
         )
@@ -58,18 +63,33 @@ class _State:
     methods: dict[Any, Callable[..., Any]] = field(default_factory=dict)
     forwards: dict[Any, Callable[..., Any]] = field(default_factory=dict)
 
+    def run(self, compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.watch.stop()
+        for embedding in self.embeddings:
+            _drop_repeated_hooks(embedding)
+        if _HAS_OWN_LIMITS or not hasattr(self.plain, "generate"):
+            return compiled(*args, **kwargs)
+        with config.patch(recompile_limit=max(config.recompile_limit, RECOMPILE_LIMIT)):
+            return compiled(*args, **kwargs)
+
+    @cached_property
+    def embeddings(self) -> list[nn.Module]:
+        return [module for module in self.plain.modules() if isinstance(module, nn.Embedding)]
+
     @cached_property
     def call(self) -> Callable[..., Any]:
         is_skipped = isinstance(self.plain.forward, MethodType) and trace_rules.check(self.plain.forward)
         needs_a_frame = is_skipped and not self.settings.is_loss_only and not _is_lazy(self.plain)
-        return self.settings.compile(_inlining(self.plain, self.plain) if needs_a_frame else self.plain)
+        return self.settings.compile(
+            _inlining(self.plain, self.plain) if needs_a_frame else self.plain, RECOMPILE_LIMIT
+        )
 
     def forward(self, function: Any) -> Callable[..., Any]:
         if function not in self.forwards:
             bound = MethodType(function, self.plain)
-            self.forwards[function] = self.settings.compile(
-                _inlining(bound, self.plain) if trace_rules.check(bound) and not self.settings.is_loss_only else bound
-            )
+            needs_a_frame = trace_rules.check(bound) and not self.settings.is_loss_only
+            fn = _inlining(bound, self.plain) if needs_a_frame else bound
+            self.forwards[function] = self.settings.compile(fn, RECOMPILE_LIMIT)
         return self.forwards[function]
 
 
@@ -85,6 +105,15 @@ def watched(compiled: Callable[..., Any], model: nn.Module) -> Callable[..., Any
 
     forward.stands_for = getattr(compiled, "stands_for", compiled)  # type: ignore[attr-defined]
     return forward
+
+
+def _drop_repeated_hooks(embedding: nn.Module) -> None:
+    """transformers adds one more each time that checkpoints are turned on, which TRL's DPO does in every step."""
+    if len(hooks := embedding._forward_hooks) > 1:
+        for key in [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "make_inputs_require_grads"][
+            1:
+        ]:
+            del hooks[key]
 
 
 def _is_lazy(module: nn.Module) -> bool:
@@ -112,13 +141,14 @@ def twin_of(module: nn.Module, settings: Settings) -> nn.Module:
 def _twin(state: _State) -> nn.Module:
     twin: nn.Module = object.__new__(_subclass(type(state.plain)))  # type: ignore[arg-type]
     object.__setattr__(twin, "__dict__", vars(state.plain))
-    _states[twin] = state
+    _states[id(twin)] = state
+    finalize(twin, _states.pop, id(twin))
     return twin
 
 
 def compiled_call(twin: nn.Module) -> Any:
     """What `torch.compile` made of the plain module."""
-    return _states[twin].settings.compile(_states[twin].plain)
+    return _states[id(twin)].settings.compile(_states[id(twin)].plain)
 
 
 class CompiledModule(nn.Module):
@@ -131,19 +161,19 @@ class CompiledModule(nn.Module):
 
     @property
     def _orig_mod(self) -> nn.Module:
-        return _states[self].plain
+        return _states[id(self)].plain
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or _ASSIGNED in self.__dict__:
             return super().__call__(*args, **kwargs)
-        (state := _states[self]).watch.stop()
-        return state.call(*args, **kwargs)
+        state = _states[id(self)]
+        return state.run(state.call, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         found = super().__getattr__(name)
         if is_dynamo_compiling() or not isinstance(found, nn.Module) or not _is_a_model(found):
             return found
-        state = _states[self]
+        state = _states[id(self)]
         if name not in state.inner or state.inner[name]._orig_mod is not found:
             settings = replace(state.settings, is_loss_only=False)
             state.inner[name] = _twin(_State(found, settings, state.watch, (*state.around, state.plain)))
@@ -157,10 +187,10 @@ class CompiledModule(nn.Module):
         return hash(self._orig_mod)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return twin_of, (self._orig_mod, _states[self].settings)
+        return twin_of, (self._orig_mod, _states[id(self)].settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        return twin_of(copy.deepcopy(self._orig_mod, memo), _states[self].settings)
+        return twin_of(copy.deepcopy(self._orig_mod, memo), _states[id(self)].settings)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """It takes the keys of a module from `torch.compile` too."""
@@ -188,17 +218,19 @@ class _Forward:
         if twin is None:
             return self.of_the_class
         own = twin.__dict__.get("forward")
-        if is_dynamo_compiling() or _ASSIGNED in twin.__dict__:
+        if is_dynamo_compiling():
+            return partial(self.of_the_class, twin) if own is None else own
+        if _ASSIGNED in twin.__dict__:
             return MethodType(self.of_the_class, twin) if own is None else own
         if own is None:
             return MethodType(self.compiled, twin)
         if isinstance(own, MethodType) and own.__self__ == twin:
             return MethodType(_compiling(own.__func__), twin)
-        return MethodType(_compiling(_states[twin].methods.setdefault(own, _with_self(own))), twin)
+        return MethodType(_compiling(_states[id(twin)].methods.setdefault(own, _with_self(own))), twin)
 
     def __set__(self, twin: Any, forward: Any) -> None:
         twin.__dict__["forward"] = forward
-        for module in (*_states[twin].around, twin):
+        for module in (*_states[id(twin)].around, twin):
             module.__dict__[_ASSIGNED] = True
 
     def __delete__(self, twin: Any) -> None:
@@ -218,10 +250,10 @@ def _with_self(forward: Callable[..., Any]) -> Callable[..., Any]:
 def _compiling(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or self not in _states:
+        if is_dynamo_compiling() or id(self) not in _states:
             return function(self, *args, **kwargs)
-        (state := _states[self]).watch.stop()
-        return state.forward(function)(*args, **kwargs)
+        state = _states[id(self)]
+        return state.run(state.forward(function), args, kwargs)
 
     return forward
 

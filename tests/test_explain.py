@@ -1,5 +1,4 @@
 import copy
-import dataclasses
 import importlib.util
 import inspect
 import shutil
@@ -13,6 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusecut
+from benchmarks.zoo import ZOO
 from tests.support import noise, observing
 
 ODD = "<img src=x onerror='alert(1)'>\"&"
@@ -174,12 +174,20 @@ def test_page_of_a_deep_model_with_odd_names(tmp_path):
 
 def test_a_rewrite_that_almost_applies_gives_its_reason():
     def attend(q, k, v):
-        return ((q @ k.mT).tanh().softmax(-1)) @ v
+        return torch.nn.functional.scaled_dot_product_attention(q, k, v, q[0, 0, :, :8].tanh())
 
     report = fusecut.explain(attend, *(torch.randn(1, 2, 8, 16) for _ in range(3)))
-    ((rewrite, reason, source),) = map(dataclasses.astuple, report.refusals)
+    rewrite, reason, source = report.refusals[0]
     assert (rewrite, source[1]) == ("attention", attend.__code__.co_firstlineno + 1) and "`tanh`" in reason
     assert reason in " ".join(str(report).split()) and "tanh" in report.html().partition("almost applied")[2]
+
+
+@pytest.mark.slow
+def test_the_text_of_a_model_is_short_unless_all_rows_are_asked_for(monkeypatch):
+    monkeypatch.setenv("COLUMNS", "160")
+    model, batch = ZOO["llama"].build(small=True)
+    report = fusecut.explain(model, **batch)
+    assert len(str(report).splitlines()) <= 50 < len(report.text(rows=None).splitlines())
 
 
 def test_it_opens_with_what_costs_most(device, monkeypatch):

@@ -220,3 +220,25 @@ def test_save_on_cpu(layers, device):
     with torch.autograd.graph.save_on_cpu(pin_memory=device == "cuda"):
         loss = compiled(*args).sum()
     assert_gradients(torch.autograd.grad(loss, args))
+
+
+@pytest.mark.parametrize(("policy", "binds"), [(None, False), (CheckpointPolicy.MUST_RECOMPUTE, True)])
+def test_under_a_budget_a_plain_checkpoint_is_a_hint(policy, binds, device):
+    def fn(x, w):
+        contexts = partial(create_selective_checkpoint_contexts, lambda *args, **kwargs: policy)
+        for _ in range(4):
+            settings = {"context_fn": contexts} if policy else {}
+            x = checkpoint(lambda x: ((x @ w).tanh() @ w).tanh(), x, use_reentrant=False, **settings)
+        return x.sum()
+
+    def recomputed(**options):
+        torch.compiler.reset()
+        observed = check(
+            fn,
+            lambda: [noise(device, 256, 16, grad=True), noise(device, 16, 16, grad=True) / 4],
+            tolerance=1e-3,
+            **options,
+        )
+        return sum("recomputed" in node.attrs for node in observed.nodes("backward") if "mm" in node.name)
+
+    assert recomputed() == 5 and recomputed(memory_budget="1 GiB") == 5 * binds

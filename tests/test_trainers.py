@@ -27,12 +27,14 @@ def reset_accelerate():
 
 @contextmanager
 def compiling(graphs):
-    """The block compiles that many graphs with no break, and runs their kernels."""
+    """The block compiles that many graphs, and runs their kernels."""
     first = count_breaks()
     with observing() as observed, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*has never run")
         yield
-    assert not breaks_since(first) and not observed.record.reasons
+    # Under checkpoints, transformers' hook makes a new leaf of frozen embeddings' result. No graph can hold that.
+    assert not [each for each in breaks_since(first) if "requires_grad_()" not in each.reason]
+    assert not observed.record.reasons
     assert len(observed.record.graphs) == graphs and observed.launches
 
 
@@ -96,7 +98,9 @@ def test_transformers(prepare, loss_only, tmp_path):
         arguments = transformers.TrainingArguments(**settings(tmp_path))
         return transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
 
-    assert_trains_as_eager(lambda wrap: with_a_resume(partial(trainer, wrap), tmp_path), 2, loss_only=loss_only)
+    assert_trains_as_eager(
+        lambda wrap: with_a_resume(partial(trainer, wrap), tmp_path), 2 + 2 * loss_only, loss_only=loss_only
+    )
 
 
 @pytest.mark.parametrize("adapters", ["none", "by the trainer", "by the user"])
@@ -114,8 +118,8 @@ def test_trl_with_its_default_checkpointing(kind, adapters, tmp_path):
         data_and_words = {"train_dataset": data, "eval_dataset": data, "processing_class": tokenizer()}
         return getattr(trl, f"{kind}Trainer")(model, args=arguments, **data_and_words, **given)
 
-    # Training and evaluation. DPO's reference is the same model with its adapters off, or with others.
-    graphs = 4 if kind == "DPO" and adapters != "none" else 2
+    # Training and evaluation. With adapters the embedding is a graph of its own, and DPO's reference has them off.
+    graphs = 2 if adapters == "none" else 3 if kind == "SFT" else 5 + (adapters == "by the user")
     assert_trains_as_eager(lambda wrap: with_a_resume(partial(trainer, wrap), tmp_path), graphs)
 
 

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from fusecut.dialects.attention.ops import STEPS
 from fusecut.dialects.ir.graph import Source
 from fusecut.frontend.explain import tables
 from fusecut.frontend.explain.eager_ops import EagerOps
@@ -13,6 +14,7 @@ from fusecut.frontend.explain.findings import Decision, GraphReport
 from fusecut.frontend.trial.dynamo import GraphBreak, Recompilation
 
 MAX_ADVICE = 6
+_STEPS = frozenset(map(str, STEPS))
 # In bytes of memory traffic: about what an H100 moves while the host makes one eager call, or enters a graph.
 _CALL, _GRAPH = 1 << 24, 1 << 27
 _REMEDIES = {
@@ -80,4 +82,5 @@ def _of_fallbacks(decisions: Iterable[Decision]) -> Iterator[Advice]:
     for (op, reason), calls in groups.items():
         size, largest = sum(each.bytes for each in calls), max(calls, key=lambda each: each.bytes)
         problem = f"`{tables.short(op)}` runs in PyTorch ({len(calls)} x, {tables.size(size)} written): {reason}"
-        yield Advice(problem, "Written with other ops, it may fuse", largest.source, 2 * size)
+        remedy = "Keep the score function to elementwise ops" if op in _STEPS else "It takes as long as in eager"
+        yield Advice(problem, remedy, largest.source, 2 * size)

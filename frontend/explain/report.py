@@ -69,6 +69,10 @@ class Report:
         }
 
     def __repr__(self) -> str:
+        return self.text()
+
+    def text(self, rows: int | None = 4) -> str:
+        """The summary, and then the largest `rows` of each table. None gives them all."""
         parts = [
             f"{self.name}\n" + tables.wrapped(", ".join(f"{name}: {value}" for name, value in self.summary.items()))
         ]
@@ -82,9 +86,9 @@ class Report:
             )
         details = [f"Graph break at {each.source or 'an unknown line'}: {each.reason}" for each in self.graph_breaks]
         details += [f"A graph runs in PyTorch: {reason}" for reason in self.uncompiled]
+        refused = {(each.rewrite, each.reason): each.source for each in reversed(self.refusals)}
         details += [
-            f"Rewrite {each.rewrite} refused at {each.source or 'an unknown line'}: {each.reason}"
-            for each in self.refusals
+            f"`{name}` left {at or 'a line'} alone: {reason}" for (name, reason), at in reversed(refused.items())
         ]
         parts += map(tables.wrapped, details)
         for number, graph in enumerate(self.graphs, 1):
@@ -92,7 +96,7 @@ class Report:
                 f"Graph {number}: saves {tables.size(graph.saved_bytes)}, peak {tables.size(graph.peak_bytes)}"
                 + "".join(f"\n{tables.wrapped(note)}" for note in tables.notes(graph))
             )
-            parts += map(tables.as_text, tables.tables(graph))
+            parts.append("\n".join(tables.as_text(table, rows) for table in tables.tables(graph)))
         return "\n\n".join(parts)
 
     def html(self) -> str:

@@ -67,7 +67,9 @@ def tables(graph: GraphReport) -> list[Table]:
             (str(count), k.function, k.name, size(k.bytes_read), size(k.bytes_written), _counted(k.ops)),
             lines(k.sources),
         )
-        for k, count in kernels.items()
+        for k, count in sorted(
+            kernels.items(), key=lambda item: -item[1] * (item[0].bytes_read + item[0].bytes_written)
+        )
     ]
     return [
         Table("Kernels", len(graph.kernels), ("count", "in", "kernel", "read", "written", "ops"), rows),
@@ -103,8 +105,10 @@ def wrapped(text: str, first: str = "", rest: str = "  ") -> str:
     return textwrap.fill(text, width, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False)
 
 
-def as_text(table: Table) -> str:
+def as_text(table: Table, most: int | None) -> str:
     """The last column and the source lines go on in further lines."""
+    left_out = len(table.rows) - len(table.rows[:most])
+    table = table._replace(rows=table.rows[:most])
     widths = [max(map(len, column)) for column in zip(table.columns, *(row.cells for row in table.rows))]
     widths[-1] = 0
 
@@ -115,4 +119,5 @@ def as_text(table: Table) -> str:
         )
 
     body = (aligned(row.cells, f"  ({', '.join(x.place for x in row.lines)})" * bool(row.lines)) for row in table.rows)
-    return "\n".join([f"{table.title}: {table.total}", *([aligned(table.columns), *body] if table.rows else [])])
+    rest = [f"  and {left_out} more in `report.text(rows=None)`"] * bool(left_out)
+    return "\n".join([f"{table.title}: {table.total}", *([aligned(table.columns), *body] if table.rows else []), *rest])

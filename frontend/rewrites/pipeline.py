@@ -17,6 +17,7 @@ from fusecut.frontend.rewrites import (
     remove_mutations,
     rng_paths,
     tie_gradients,
+    varying_factors,
 )
 from fusecut.frontend.rewrites.attention import attention, generate_attention
 from fusecut.frontend.rewrites.context import Context
@@ -24,6 +25,7 @@ from fusecut.pipelines.dump import Dump
 
 _IN_ORDER = (
     idle_dropout,  # first: its result is its operand, which the proofs of the others must know
+    varying_factors,
     remove_mutations,
     attention,
     generate_attention,  # after the masks that the library runs faster have gone
@@ -35,7 +37,7 @@ _IN_ORDER = (
 # A rewrite is named after its file, and is that file's `run(gm, context)`, which edits the graph.
 REWRITES = {file.__name__.rpartition(".")[2].replace("_", "-"): file for file in _IN_ORDER}
 # Those that only make a program faster or smaller. `verify` leaves each out in turn.
-OPTIONAL = ("generate-attention", "attention", "remove-mutations")
+OPTIONAL = ("generate-attention", "attention", "remove-mutations", "varying-factors")
 
 
 def rewritten(original: fx.GraphModule, context: Context, dump: Dump) -> fx.GraphModule:

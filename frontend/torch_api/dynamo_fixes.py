@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
+from contextvars import ContextVar
 from functools import cache, wraps
 from typing import Any
 
@@ -14,8 +15,9 @@ import torch
 from torch import fx
 from torch._dynamo import exc
 from torch._dynamo.eval_frame import innermost_backend
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._dynamo.variables import higher_order_ops
+from torch._dynamo.variables import UserDefinedObjectVariable, higher_order_ops
 from torch._dynamo.variables.misc import AutogradFunctionVariable
 
 from fusecut.frontend import record
@@ -69,9 +71,16 @@ def _apply_custom_function(apply: Callable[..., Any], *args: Any, **kwargs: Any)
     return apply(*args, **kwargs)
 
 
+def _check_side_effect(check: Callable[..., bool], effects: Any, item: Any) -> bool:
+    """transformers and its kernels keep a context variable in an object while they are traced. Each call resets it."""
+    held = getattr(getattr(item, "value", None), "__dict__", {}) if isinstance(item, UserDefinedObjectVariable) else {}
+    return isinstance(held.get("context_var"), ContextVar) or check(effects, item)
+
+
 @cache
 def install() -> None:
     _patch(higher_order_ops, "are_same_graph_modules", _compare_regions)
+    _patch(SideEffects, "check_allowed_side_effect", _check_side_effect)
     _patch(AutogradFunctionVariable, "call_apply", _apply_custom_function)
     if regions := sys.modules.get("torch._dynamo.variables.invoke_subgraph"):  # torch 2.11 reuses none
         _patch(regions, "is_reuse_eligible", _trace_each_call_of_a_region)

@@ -114,7 +114,11 @@ def _first_lines(reason: str) -> str:
         return "Dynamo cannot resume after a break here, so the rest of this function is not traced"
     lines = [line.strip() for line in reason.strip().splitlines()]
     explanations = [line.removeprefix("Explanation: ") for line in lines if line.startswith("Explanation: ")]
-    return ": ".join([*lines[:1], *explanations[:1]])
+    return re.sub(
+        r"\bHOP\b|HigherOrderOperator",
+        "checkpoint, branch or loop",
+        ": ".join([*lines[:1], *explanations[:1]]).removeprefix("HOP: "),
+    )
 
 
 def _compiled_code() -> dict[int, types.CodeType]:

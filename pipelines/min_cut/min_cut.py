@@ -8,7 +8,8 @@
                                                   return (torch.aten.mul.Tensor %g, %a) }
 
 `@forward` returns its results, the saved tensors and the saved scalars. `@backward` takes the saved scalars, the saved
-tensors and the tangents. Effects stay in their half and in order, and checkpoint policies are constraints.
+tensors and the tangents. Effects stay in their half and in order, and checkpoint policies are constraints. Under a
+budget a plain checkpoint is only a hint, which is followed where no other plan fits.
 
 Each repeated region is split first, in the same way. If a budget cannot be met with those splits, the regions are split
 again to hold as little as they can.
@@ -21,7 +22,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
-from fusecut.dialects.ir import signature
+from fusecut.dialects.ir import attributes as attr, signature
 from fusecut.dialects.ir.graph import Graph, Module
 from fusecut.dialects.target import Target
 from fusecut.pipelines.budget import BudgetError
@@ -31,6 +32,8 @@ from fusecut.pipelines.min_cut.costs import Costs
 from fusecut.pipelines.min_cut.joint import Joint
 from fusecut.pipelines.min_cut.journal import drop_unread_journal
 from fusecut.pipelines.options import Options
+
+_HINT = "prefer_recompute"
 
 
 @contextmanager
@@ -48,17 +51,32 @@ def _collector_paused() -> Iterator[None]:
 @_collector_paused()
 def run(module: Module, options: Options, finished_peak: budget_search.FinishedPeak) -> None:
     cut = partial(_cut, options=options, finished_peak=finished_peak)
-    has_regions = any(map(signature.has_backward, module.called().values()))
-    if options.memory_budget is None or not has_regions:
+    if options.memory_budget is None:
         module.functions = cut(module, lean=False).functions
         return
-    try:
-        module.functions = cut(module.copy(), lean=False).functions
-    except BudgetError as first:
+    errors = []
+    for candidate, lean in _attempts(module):
         try:
-            module.functions = cut(module, lean=True).functions
-        except BudgetError as second:
-            raise min(first, second, key=lambda error: error.smallest) from None
+            module.functions = cut(candidate, lean=lean).functions
+            return
+        except BudgetError as error:
+            errors.append(error)
+    raise min(errors, key=lambda error: error.smallest)
+
+
+def _attempts(module: Module) -> Iterator[tuple[Module, bool]]:
+    """Copies of the module, from the one that gives the fastest plans. With each, whether its regions are lean."""
+    hinted = (node.attrs.get(attr.POLICY) for function in module.functions.values() for node in function.nodes)
+    if _HINT in hinted:
+        free = module.copy()
+        for node in (node for function in free.functions.values() for node in function.nodes):
+            if node.attrs.get(attr.POLICY) == _HINT:
+                del node.attrs[attr.POLICY]
+                node.attrs.pop(attr.CHECKPOINT, None)
+        yield free, False
+    yield module.copy(), False
+    if any(map(signature.has_backward, module.called().values())):
+        yield module.copy(), True
 
 
 def _cut(module: Module, options: Options, finished_peak: budget_search.FinishedPeak, lean: bool) -> Module:

@@ -1,0 +1,46 @@
+"""A compiled step of an optimizer, under a schedule."""
+
+import pytest
+import torch
+
+import fusecut
+from tests.support import noise, observing
+
+QUICK = [("SGD", False), ("AdamW", True), ("RMSprop", False)]
+NAMES = "SGD Adam AdamW RMSprop Adagrad Adadelta Adamax NAdam RAdam ASGD Rprop".split()  # noqa: SIM905
+ALL = [("Muon", None), ("Adafactor", False), *((name, foreach) for name in NAMES for foreach in (False, True))]
+
+
+@pytest.mark.parametrize(
+    ("name", "foreach"), [pytest.param(*each, marks=() if each in QUICK else pytest.mark.slow) for each in ALL]
+)
+def test_a_changing_rate_compiles_nothing(name, foreach, device):
+    def train(wrap):
+        torch.manual_seed(0)
+        weight, counts = torch.nn.Parameter(noise(device, 8, 8)), []
+        settings = {} if foreach is None else {"foreach": foreach}
+        settings |= {} if name == "Rprop" else {"weight_decay": 0.1}
+        optimizer = getattr(torch.optim, name)([weight], lr=0.1, **settings)
+        step = wrap(optimizer.step)
+        with observing() as observed:
+            for number in range(1, 6):
+                weight.grad, optimizer.param_groups[0]["lr"] = noise(device, 8, 8), 0.1 / number
+                step()
+                counts.append(len(observed.record.graphs))
+        return weight, counts
+
+    (ours, counts), (expected, _) = train(fusecut.compile), train(lambda step: step)
+    # Muon orthogonalizes in bfloat16.
+    torch.testing.assert_close(ours, expected, **{"atol": 5e-3, "rtol": 0} if name == "Muon" else {})
+    assert counts[1] == counts[-1] > 0
+
+
+def test_half_precision_is_rounded_once(device):
+    compiled = fusecut.compile(lambda x, y, rate: x.add_(y, alpha=rate))
+    with observing() as observed:
+        for rate in (0.5, 0.7, 0.9):
+            y = noise(device, 64, dtype=torch.bfloat16)
+            x = -y * rate  # what is left of the sum is the product's rounding error
+            expected = (x.float() + y.float() * rate).bfloat16()
+            torch.testing.assert_close(compiled(x, y, rate), expected)
+    assert len(observed.record.graphs) == 2
