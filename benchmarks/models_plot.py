@@ -1,4 +1,4 @@
-"""The chart of the model benchmark: speed and memory relative to the faster of Inductor's two modes."""
+"""The chart of the model benchmark: speed and memory relative to the best of Inductor's settings."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -25,6 +25,6 @@ def plot(results: Sequence[Result], path: Path) -> None:
     for panel, ratios, title in zip(figure.subplots(1, 2, sharey=True), (speeds, memories), titles, strict=True):
         panel.bar_label(panel.barh(cases[::-1], ratios[::-1]), fmt="%.2f", padding=3)
         panel.axvline(1, color="black", linewidth=1)
-        panel.set(title=title, xlabel="fusecut relative to Inductor's faster mode", xlim=(0, 1.12 * max(*ratios, 1)))
+        panel.set(title=title, xlabel="fusecut relative to Inductor's best setting", xlim=(0, 1.12 * max(*ratios, 1)))
     figure.suptitle(results[-1]["machine"], fontsize="small")
     figure.savefig(path)

@@ -25,16 +25,13 @@ class Watch:
 
     def stop(self) -> None:
         if self.model is not None:
-            self.__del__()
-
-    def __del__(self) -> None:
-        self.model = None
-        if _hooks and all(watch.model is None for watch in _watches):
-            _hooks.pop().remove()
+            self.model = None
+            if _hooks and all(watch.model is None for watch in _watches):
+                _hooks.pop().remove()
 
 
 def _before_a_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    if torch.compiler.is_dynamo_compiling():
+    if torch.compiler.is_dynamo_compiling() or all(watch.model is None for watch in _watches):
         return
     trained = {id(each) for group in optimizer.param_groups for each in group["params"] if each.grad is not None}
     for watch in list(_watches):
