@@ -95,7 +95,9 @@ def planned(model: torch.nn.Module, batch: dict[str, Any], varies: bool) -> Plan
 def differences(name: str) -> list[str]:
     torch.manual_seed(0)
     model, batch = ARCHITECTURES[name]()
-    fixed, varying = (planned(model.train(), batch, varies) for varies in (False, True))
+    # Traced on the CPU, the library's attention with dropout would store its scores. Checkpoints need training mode.
+    model.train(getattr(model, "is_gradient_checkpointing", False))
+    fixed, varying = (planned(model, batch, varies) for varies in (False, True))
     found = [
         f"only with {sizes} sizes `{op}` runs in PyTorch: {reason}"
         for sizes, one, other in (("varying", varying, fixed), ("fixed", fixed, varying))

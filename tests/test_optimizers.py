@@ -32,9 +32,11 @@ def test_a_changing_rate_compiles_nothing(name, foreach, device):
     (ours, counts), (expected, _) = train(fusecut.compile), train(lambda step: step)
     # Muon orthogonalizes in bfloat16.
     torch.testing.assert_close(ours, expected, **{"atol": 5e-3, "rtol": 0} if name == "Muon" else {})
-    assert counts[1] == counts[-1] > 0
+    # torch 2.11 makes a constant of each float that no op takes just as it is.
+    assert counts[1] > 0 and (counts[1] == counts[-1] or torch.__version__ < "2.13")
 
 
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo itself splits `add_` with `alpha`, and rounds twice")
 def test_half_precision_is_rounded_once(device):
     compiled = fusecut.compile(lambda x, y, rate: x.add_(y, alpha=rate))
     with observing() as observed:
