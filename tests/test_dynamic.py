@@ -136,3 +136,16 @@ def test_labels_share_the_sizes_of_their_logits_for_as_long_as_they_agree(device
             assert_same_call(compiled, loss, lambda args=args: args)
             if rows == (3, 7):
                 assert len(observed.record.graphs) == 2 and not any("loss" in op for op in observed.in_pytorch())
+
+
+@pytest.mark.parametrize("shape", [(2, 8), (2, 8, 9), (3, 8, 5, 6)])
+def test_group_norms_gradient_fuses(shape, device):
+    norm = torch.nn.GroupNorm(2, 8, device=device)
+    torch.nn.init.normal_(norm.weight)
+
+    def arguments():
+        torch._dynamo.mark_dynamic(x := noise(device, *shape, grad=True), [0, *range(2, len(shape))])
+        return x, norm.weight, norm.bias
+
+    observed = check(lambda x, *weights: F.group_norm(x.sin(), 2, *weights).tanh(), arguments, tolerance=1e-4)
+    assert not any("norm" in op for op in observed.in_pytorch())

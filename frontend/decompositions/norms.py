@@ -146,14 +146,22 @@ def batch_norm_backward(
 
 @rule("native_group_norm_backward.default")
 def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *rest: Any) -> Any:
-    """One pass sums each sample's channels, from which the sums of groups and those for the weights follow."""
-    *_, groups, wanted = rest
-    grad, x = (widened(each).unflatten(1, (groups, -1)) for each in (grad, x))
-    places, ones = list(range(3, x.dim())), [1] * (x.dim() - 3)
-    mean, rstd = (widened(each).view(-1, groups, 1, *ones) for each in (mean, rstd))
-    normalized, scale = (x - mean) * rstd, None if weight is None else widened(weight).view(groups, -1, *ones)
-    plain, weighted = (each.sum(places, keepdim=True) if places else each for each in (grad, grad * normalized))
-    shift, slope = (_affine(each, scale).sum(2, keepdim=True) / math.prod(x.shape[2:]) for each in (plain, weighted))
-    of_x = ((_affine(grad, scale) - shift - normalized * slope) * rstd).flatten(1, 2)
-    grads = of_x, weighted.sum(0).flatten(), plain.sum(0).flatten()
+    """One pass sums each sample's channels. From that follow the weights' gradients, and three factors for x's."""
+    samples, channels, places, groups, wanted = rest
+    grad, x, sizes = widened(grad), widened(x), (samples, groups, channels // groups)
+    plain, with_x = (each.reshape(samples, channels, places).sum(2).view(sizes) for each in (grad, grad * x))
+    mean, rstd = (widened(each).view(samples, groups, 1) for each in (mean, rstd))
+    scale, weighted = None if weight is None else weight.view(sizes[1:]), (with_x - plain * mean) * rstd
+    shift, slope = (
+        _affine(each, scale).sum(2, keepdim=True) * rstd / (sizes[2] * places) for each in (plain, weighted)
+    )
+    grad, rows = (each.reshape(*sizes, places) for each in (grad, x))
+    of_grad, of_x, constant = (
+        each[..., None] for each in (_affine(rstd, scale), slope * rstd, slope * rstd * mean - shift)
+    )
+    grads = (
+        (grad * of_grad - rows * of_x + constant).reshape(x.shape),
+        weighted.sum(0).flatten(),
+        plain.sum(0).flatten(),
+    )
     return [each if is_wanted else None for each, is_wanted in zip(grads, wanted)]

@@ -118,15 +118,11 @@ class Replayable:
         `refreshed` are further places in the pool that each replay fills from its arguments.
         """
         rows = self.placements.rows
-        for storage, (owner, *_) in self.owners.items() if uses else ():
+        for storage, (owner, *_) in self.owners.items():
+            buffer, redirect = rows[owner].buffer, uses and uses.redirect_of(storage)
             least = tuning.min_redirected_argument_bytes if owner < self.arity else tuning.min_redirected_bytes
-            if (
-                (buffer := rows[owner].buffer) is not None
-                and buffer.nbytes >= least
-                and uses
-                and (found := uses.redirect_of(storage))
-            ):
-                rows[owner] = Placement(Way.REDIRECTED, buffer, redirect=found)
+            if redirect and buffer is not None and buffer.nbytes >= least:
+                rows[owner] = Placement(Way.REDIRECTED, buffer, redirect=redirect)
         rows |= {owner: Placement(Way.REFRESHED, buffer, rows[owner].address) for owner, buffer in refreshed.items()}
         self.placements.settle()
 
