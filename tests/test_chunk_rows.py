@@ -73,6 +73,7 @@ CHUNKED = {
         lambda y, labels: loss(y, labels, weight=weights(y), ignore_index=5, label_smoothing=0.1)
     ),
     "plain": of_logits(loss),
+    "only a temperature is trained": lambda x, w, t, labels: loss(F.linear(x.detach(), w.detach()) * t[0, 0], labels),
     "shifted sum": of_logits(lambda y, labels: loss(y[..., :-1, :].contiguous(), labels[:, 1:], reduction="sum")),
     "all ignored": of_logits(lambda y, labels: loss(y, labels * 0 - 100, weight=weights(y))),
     "each token's loss": of_logits(lambda y, labels: loss(y[..., :-1, :], labels[:, 1:], reduction="none")),

@@ -138,7 +138,7 @@ def _with_early_gradients(region: Region, matmul: Node, chunks: int) -> None:
     builder = region.builder
     late = tangents.dependence(builder.function)
     results = [step.node for step in region.results() if step.node.result in late]
-    factor, nodes = _up_to_one_factor(builder, results, late)
+    factor, nodes = _up_to_one_factor(region, results, late)
     if any(node.result.layout.dtype == torch.float16 for node in nodes):
         raise Untileable("in float16 the gradients need the loss scale")
     before = builder.after(builder.span([node for node in region.steps if not node.is_backward])[-1])
@@ -156,23 +156,24 @@ def _with_early_gradients(region: Region, matmul: Node, chunks: int) -> None:
             builder.replace(cast, total.args[0])
 
 
-def _up_to_one_factor(builder: Builder, results: list[Node], late: Collection[Value]) -> tuple[Value, list[Node]]:
+def _up_to_one_factor(region: Region, results: list[Node], late: Collection[Value]) -> tuple[Value, list[Node]]:
     """The last number in which these results are linear, and the ops of backward that make them from it."""
     wanted, nodes, factor = {node.result for node in results}, list[Node](), None
-    for node in (each for each in reversed(builder.nodes) if not wanted.isdisjoint(each.results)):
-        if node.result in late and node.result.layout.numel == 1 and sum(each in late for each in wanted) == 1:
-            factor = node.result
-        elif node.is_backward:
-            varying = [each for each in node.operands if each in late]
-            if (
-                facts.why_not_repeatable(node)
-                or len(node.results) != 1
-                or (node.result in late and not is_linear(node, varying))
-            ):
-                raise Untileable(f"`{node.name}` is not linear in the tangents")
+    for node in (each for each in reversed(region.builder.nodes) if not wanted.isdisjoint(each.results)):
+        result = node.result
+        if not node.is_backward:
+            continue
+        if facts.why_not_repeatable(node) or len(node.results) != 1 or not result.layout:
+            raise Untileable(f"`{node.name}` cannot run in forward")
+        is_the_only_one = result in late and sum(each in late for each in wanted) == 1
+        if is_the_only_one and result.layout.numel == 1 and node not in region.steps:
+            factor = result
+        elif result in late and not is_linear(node, [each for each in node.operands if each in late]):
+            raise Untileable(f"`{node.name}` is not linear in the tangents")
+        else:
             nodes.append(node)
             wanted.update(each.root for each in node.operands)
-        wanted.discard(node.result)
+        wanted.discard(result)
     found = [factor] if factor else [each for each in wanted if each in late]
     if len(found) != 1 or not found[0].layout or found[0].layout.numel != 1:
         raise Untileable("several tangents reach it")
