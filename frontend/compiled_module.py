@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, partial, wraps
 from types import CodeType, MethodType, new_class
 from typing import Any
-from weakref import WeakKeyDictionary, finalize
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import nn
@@ -24,15 +24,13 @@ from fusecut.frontend.backend import backend
 from fusecut.frontend.idle_models import Watch
 from fusecut.frontend.torch_api.dynamo import OptimizedModule, config, trace_rules
 
-# All models of transformers share one function, and `generate` alone needs about 20 graphs of it. Dynamo allows 8.
+# All models of transformers share one function, and `generate` alone needs more than the 8 graphs that Dynamo allows.
 RECOMPILE_LIMIT = 64
 _HAS_OWN_LIMITS = "recompile_limit" in inspect.signature(torch.compile).parameters
 _WRAPPED = "_orig_mod."
 # Among the attributes of a module that was assigned a `forward` through its twin, and of the modules around it.
 _ASSIGNED = "_runs_an_assigned_forward"
 _codes: WeakKeyDictionary[type, CodeType] = WeakKeyDictionary()
-# By the identity of each twin, which has no attribute of its own.
-_states: dict[int, _State] = {}
 
 
 @dataclass(frozen=True)
@@ -110,9 +108,8 @@ def watched(compiled: Callable[..., Any], model: nn.Module) -> Callable[..., Any
 def _drop_repeated_hooks(embedding: nn.Module) -> None:
     """transformers adds one more each time that checkpoints are turned on, which TRL's DPO does in every step."""
     if len(hooks := embedding._forward_hooks) > 1:
-        for key in [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "make_inputs_require_grads"][
-            1:
-        ]:
+        keys = [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "make_inputs_require_grads"]
+        for key in keys[1:]:
             del hooks[key]
 
 
@@ -141,39 +138,40 @@ def twin_of(module: nn.Module, settings: Settings) -> nn.Module:
 def _twin(state: _State) -> nn.Module:
     twin: nn.Module = object.__new__(_subclass(type(state.plain)))  # type: ignore[arg-type]
     object.__setattr__(twin, "__dict__", vars(state.plain))
-    _states[id(twin)] = state
-    finalize(twin, _states.pop, id(twin))
+    object.__setattr__(twin, "_twin_state", state)
     return twin
 
 
-def compiled_call(twin: nn.Module) -> Any:
+def compiled_call(twin: CompiledModule) -> Any:
     """What `torch.compile` made of the plain module."""
-    return _states[id(twin)].settings.compile(_states[id(twin)].plain)
+    return twin._twin_state.settings.compile(twin._twin_state.plain)
 
 
 class CompiledModule(nn.Module):
     """Code that Dynamo is tracing already finds the plain module's behaviour in each of these methods."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    # Its one attribute that the plain module lacks, in a slot.
+    _twin_state: _State
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
         """`type(compiled)(...)` makes a plain module."""
-        self.__class__ = type(self).__bases__[1]
-        type(self).__init__(self, *args, **kwargs)
+        return next(each for each in cls.__mro__ if CompiledModule in each.__bases__).__bases__[1](*args, **kwargs)
 
     @property
     def _orig_mod(self) -> nn.Module:
-        return _states[id(self)].plain
+        return self._twin_state.plain
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or _ASSIGNED in self.__dict__:
             return super().__call__(*args, **kwargs)
-        state = _states[id(self)]
+        state = self._twin_state
         return state.run(state.call, args, kwargs)
 
     def __getattr__(self, name: str) -> Any:
         found = super().__getattr__(name)
         if is_dynamo_compiling() or not isinstance(found, nn.Module) or not _is_a_model(found):
             return found
-        state = _states[id(self)]
+        state = self._twin_state
         if name not in state.inner or state.inner[name]._orig_mod is not found:
             settings = replace(state.settings, is_loss_only=False)
             state.inner[name] = _twin(_State(found, settings, state.watch, (*state.around, state.plain)))
@@ -187,10 +185,10 @@ class CompiledModule(nn.Module):
         return hash(self._orig_mod)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return twin_of, (self._orig_mod, _states[id(self)].settings)
+        return twin_of, (self._orig_mod, self._twin_state.settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> nn.Module:
-        return twin_of(copy.deepcopy(self._orig_mod, memo), _states[id(self)].settings)
+        return twin_of(copy.deepcopy(self._orig_mod, memo), self._twin_state.settings)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         """It takes the keys of a module from `torch.compile` too."""
@@ -226,11 +224,11 @@ class _Forward:
             return MethodType(self.compiled, twin)
         if isinstance(own, MethodType) and own.__self__ == twin:
             return MethodType(_compiling(own.__func__), twin)
-        return MethodType(_compiling(_states[id(twin)].methods.setdefault(own, _with_self(own))), twin)
+        return MethodType(_compiling(twin._twin_state.methods.setdefault(own, _with_self(own))), twin)
 
     def __set__(self, twin: Any, forward: Any) -> None:
         twin.__dict__["forward"] = forward
-        for module in (*_states[id(twin)].around, twin):
+        for module in (*twin._twin_state.around, twin):
             module.__dict__[_ASSIGNED] = True
 
     def __delete__(self, twin: Any) -> None:
@@ -250,9 +248,9 @@ def _with_self(forward: Callable[..., Any]) -> Callable[..., Any]:
 def _compiling(function: Callable[..., Any]) -> Callable[..., Any]:
     @wraps(function)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or id(self) not in _states:
+        if is_dynamo_compiling() or not isinstance(self, CompiledModule):
             return function(self, *args, **kwargs)
-        state = _states[id(self)]
+        state = self._twin_state
         return state.run(state.forward(function), args, kwargs)
 
     return forward
@@ -261,6 +259,7 @@ def _compiling(function: Callable[..., Any]) -> Callable[..., Any]:
 @cache
 def _subclass(plain: Any) -> type:
     members = {"forward": _Forward(plain.forward), "__module__": plain.__module__, "__doc__": plain.__doc__}
+    members["__slots__"] = ("_twin_state",)
     # These two change the class of the module that they are given, or copy it.
     for name in (each for each in ("recompile", "_replicate_for_data_parallel") if hasattr(plain, each)):
         members[name] = property(lambda self, name=name: getattr(self._orig_mod, name))  # type: ignore[misc]

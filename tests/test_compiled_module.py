@@ -1,8 +1,10 @@
 """A compiled module is of the plain one's class, and what is reached through it is compiled."""
 
 import copy
+import gc
 import pickle
 import warnings
+import weakref
 from types import MethodType
 
 import pytest
@@ -86,6 +88,16 @@ def test_it_is_one_graph_with_compiled_code_around_it(x):
     with observing() as observed:
         torch.testing.assert_close(outer(x), model(x).sum() + model.body(x).sum())
     assert len(observed.record.graphs) == 1
+
+
+def test_a_module_with_an_assigned_forward_is_freed(x):
+    compiled = fusecut.compile(Model())
+    compiled.forward = MethodType(lambda self, x: self.body(x), compiled)
+    compiled(x).sum().backward()
+    storage = weakref.ref(compiled.body[0].weight.untyped_storage())
+    del compiled
+    gc.collect()
+    assert storage() is None
 
 
 def test_an_edited_graph_module_runs_its_new_graph(x):
