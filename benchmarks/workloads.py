@@ -276,7 +276,12 @@ def _flux(small: bool) -> Job:
     x, text = torch.randn(1, rows, 64), torch.randn(1, rows // 8, 4096)
     given = {"timestep": torch.rand(1), "pooled_projections": torch.randn(1, 768), "encoder_hidden_states": text}
     given |= {"img_ids": torch.randint(64, (rows, 3)).float(), "txt_ids": torch.zeros(rows // 8, 3)}
-    return Job(_adapted(model.bfloat16()), lambda forward, _: F.mse_loss(forward(x, **given).sample.float(), x))
+
+    def loss_of(forward: Callable[..., Any], _: int) -> Tensor:
+        with torch.autocast(x.device.type, torch.bfloat16):  # on the CPU too, as the weights are in bfloat16
+            return F.mse_loss(forward(x, **given).sample.float(), x)
+
+    return Job(_adapted(model.bfloat16()), loss_of)
 
 
 def _single(small: bool) -> Job:

@@ -90,18 +90,24 @@ class _Check:
             eager = call.observe(self.fn, scenario)
             if scenario is _TRAINING:
                 check_that_it_repeats(eager, call.observe(self.fn, scenario))
-            pairs: list[tuple[Observation, Observation]] = []
-            # Either may be more than the function can take: it may check its input, or call an op without float64.
-            with suppress(Exception):
-                pairs.append((eager, call.observe(self.fn, scenario, partial(references.nudge, call.state, epsilon))))
-            with suppress(Exception):
-                exact = references.in_float64(self.fn)
-                plain = call.observe(references.drawing_alike(self.fn), scenario) if eager.is_random else eager
-                pair = plain, call.observe(references.drawing_alike(exact) if eager.is_random else exact, scenario)
-                if are_the_same_call(*pair):
-                    pairs.append(pair)
-                    self.used_float64 = True
-        return Reference(eager, pairs, epsilon)
+            return Reference(eager, self._pairs(eager, scenario, epsilon), epsilon)
+
+    def _pairs(
+        self, eager: Observation, scenario: Scenario, epsilon: float
+    ) -> Iterator[tuple[Observation, Observation]]:
+        """Runs that differ only by rounding, one pair at a time since each holds all gradients."""
+        call = self.call
+        # Either may be more than the function can take: it may check its input, or call an op without float64.
+        with suppress(Exception):
+            for seed in range(references.NUDGES):
+                yield eager, call.observe(self.fn, scenario, partial(references.nudge, call.state, epsilon, seed))
+        with suppress(Exception):
+            exact = references.in_float64(self.fn)
+            plain = call.observe(references.drawing_alike(self.fn), scenario) if eager.is_random else eager
+            pair = plain, call.observe(references.drawing_alike(exact) if eager.is_random else exact, scenario)
+            if are_the_same_call(*pair):
+                self.used_float64 = True
+                yield pair
 
     def compared(self) -> dict[str, int]:
         seen = self.reference(_TRAINING).eager.seen

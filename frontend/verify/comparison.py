@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from statistics import median
 from typing import Any
@@ -36,14 +36,15 @@ class Difference:
 class Reference:
     """What eager gives in one scenario, with an estimate of its error for each tensor."""
 
-    def __init__(self, eager: Observation, pairs: list[tuple[Observation, Observation]], epsilon: float) -> None:
+    def __init__(self, eager: Observation, pairs: Iterable[tuple[Observation, Observation]], epsilon: float) -> None:
         """Each of `pairs` are two runs that should give the same but for rounding. `epsilon` is the coarsest one."""
         self.eager, self.epsilon = eager, epsilon
-        self.errors: dict[tuple[str, str], float] = {}
+        self.errors = dict.fromkeys(eager.seen, 0.0)
+        for pair in pairs:
+            self.errors = {key: max(error, _error(key, *pair)) for key, error in self.errors.items()}
         relative: dict[str, list[float]] = {}
         for key, seen in eager.seen.items():
-            self.errors[key] = error = max((_error(key, *pair) for pair in pairs), default=0)
-            if error and _is_inexact(seen.value) and (norm := _norm(seen.value)):
+            if (error := self.errors[key]) and _is_inexact(seen.value) and (norm := _norm(seen.value)):
                 relative.setdefault(key[0], []).append(error / norm)
         # One tensor's error can be small by luck, so that of the typical one of its kind counts too.
         self.typical = {kind: median(errors) for kind, errors in relative.items()}

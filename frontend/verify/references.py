@@ -1,4 +1,4 @@
-"""Two ways to learn how large eager's own rounding error is: a run in float64, and a run on inputs that are nudged."""
+"""Two ways to learn how large eager's own rounding error is: a run in float64, and runs on inputs that are nudged."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ from fusecut.dialects.dtypes import HALVES
 from fusecut.frontend.torch_api.tensors import tree_map
 from fusecut.frontend.trial.snapshot import Snapshot
 
+# A tensor of few elements whose terms cancel, such as a classifier's bias gradient, often does not move in one run.
+NUDGES = 4
 _NARROW = (torch.float32, *HALVES)
 _CASTS = (Tensor.float, Tensor.half, Tensor.bfloat16)
 # They describe the tensor's place in autograd, which its wide twin does not have.
@@ -95,9 +97,9 @@ def coarsest_epsilon(state: Snapshot) -> float:
     return max((torch.finfo(dtype).eps for dtype in dtypes), default=torch.finfo(torch.float64).eps)
 
 
-def nudge(state: Snapshot, epsilon: float) -> None:
+def nudge(state: Snapshot, epsilon: float, seed: int) -> None:
     """Moves each floating-point element by about one rounding. Whole numbers stay, as they may be masks or counts."""
-    generator = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(seed)
     for each in state.named():
         if (before := each.before).dtype in (torch.float64, *_NARROW):
             factor = 1 + epsilon * (torch.rand(before.shape, generator=generator, dtype=torch.float64) - 0.5) * 2
