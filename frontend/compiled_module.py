@@ -224,7 +224,10 @@ class _Forward:
             return MethodType(self.compiled, twin)
         if isinstance(own, MethodType) and own.__self__ == twin:
             return MethodType(_compiling(own.__func__), twin)
-        return MethodType(_compiling(twin._twin_state.methods.setdefault(own, _with_self(own))), twin)
+        methods = twin._twin_state.methods
+        if own not in methods:
+            methods[own] = _compiling(_with_self(own))
+        return MethodType(methods[own], twin)
 
     def __set__(self, twin: Any, forward: Any) -> None:
         twin.__dict__["forward"] = forward
