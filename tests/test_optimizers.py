@@ -33,7 +33,7 @@ def test_a_changing_rate_compiles_nothing(name, foreach, device):
     # Muon orthogonalizes in bfloat16.
     torch.testing.assert_close(ours, expected, **{"atol": 5e-3, "rtol": 0} if name == "Muon" else {})
     # Adafactor reads numbers on the host in a loop, which newer versions of Dynamo leave to eager as a whole.
-    assert counts[1] > 0 or name == "Adafactor"
+    assert counts[1] > 0 or (name == "Adafactor" and torch.__version__ >= "2.14")
     # torch 2.11 makes a constant of each float that no op takes just as it is.
     assert counts[1] == counts[-1] or torch.__version__ < "2.13"
 
