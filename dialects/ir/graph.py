@@ -338,3 +338,8 @@ def _is_strided_view(node: Node) -> bool:
 def type_name(type_: Any) -> str:
     """Of a type in an op's schema, whether it is optional or not."""
     return str(type_.getElementType() if isinstance(type_, torch.OptionalType) else type_)
+
+
+def cast_arguments(value: Value, dtype: torch.dtype) -> list[Any]:
+    """Those of an `aten._to_copy` that changes only the dtype."""
+    return [value, dtype, None, None, None, False, None]

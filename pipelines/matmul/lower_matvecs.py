@@ -17,7 +17,7 @@ import torch
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.ir import graph
 from fusecut.dialects.ir.expr import Size
-from fusecut.dialects.ir.graph import Module, Node, Value
+from fusecut.dialects.ir.graph import Module, Node, Value, cast_arguments
 from fusecut.dialects.ir.layout import Layout
 from fusecut.pipelines.matmul.common import Matmul
 from fusecut.pipelines.options import Options
@@ -43,7 +43,7 @@ def _lower(builder: Builder, node: Node) -> None:
         return replace(result, sizes=sizes, strides=(*sizes[1:], 1), dtype=torch.float32, offset=0)
 
     def cast(value: Value, layout: Layout) -> Value:
-        return builder.add(node, aten._to_copy.default, [value, layout.dtype, None, None, None, False, None], layout)
+        return builder.add(node, aten._to_copy.default, cast_arguments(value, layout.dtype), layout)
 
     rows = replace(right.layout, sizes=(columns, terms), strides=right.layout.strides[::-1], offset=0)
     factors = [cast(left, wide(1, terms)), builder.add(node, graph.VIEW, [right], rows)]

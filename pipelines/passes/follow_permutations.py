@@ -17,7 +17,7 @@ import torch
 from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.ir import attributes as attr, expr, graph
-from fusecut.dialects.ir.graph import Module, Node, Value, overloads
+from fusecut.dialects.ir.graph import Module, Node, Value, cast_arguments, overloads
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.tuning import Tuning
 from fusecut.pipelines.options import Options
@@ -151,7 +151,7 @@ def _narrow_keys(builder: Builder, node: Node, tuning: Tuning) -> None:
     if limit is None or limit > 1 << 15 or expr.example(keys.layout.numel) <= tuning.max_wide_keys:
         return
     narrow = replace(values.layout, dtype=torch.uint8 if limit <= 256 else torch.int16)
-    cast = builder.add(node, aten._to_copy.default, [keys, narrow.dtype, None, None, None, False, None], narrow)
+    cast = builder.add(node, aten._to_copy.default, cast_arguments(keys, narrow.dtype), narrow)
     sort = node.derive(node.target, [cast, *node.args[1:]], narrow, order)
-    args = [sort.result, torch.int64, None, None, None, False, None]
+    args = cast_arguments(sort.result, torch.int64)
     builder.expand(node, [sort, node.derive(aten._to_copy.default, args, values)])

@@ -20,7 +20,7 @@ from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.facts import Kind
 from fusecut.dialects.ir import attributes as attr, expr, graph
-from fusecut.dialects.ir.graph import Module, Node, Value, remap
+from fusecut.dialects.ir.graph import Module, Node, Value, cast_arguments, remap
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.tuning import Tuning
 from fusecut.pipelines.options import Options
@@ -137,9 +137,7 @@ def _sum_of_one_hot(total: Node) -> list[Node]:
     last = add(aten.where.self, [inside, value, zero], replace(result, dtype=row.layout.dtype))
     for dtype in reversed(casts):
         if dtype != last.layout.dtype:
-            last = add(
-                aten._to_copy.default, [last, dtype, None, None, None, False, None], replace(result, dtype=dtype)
-            )
+            last = add(aten._to_copy.default, cast_arguments(last, dtype), replace(result, dtype=dtype))
     return nodes
 
 

@@ -21,7 +21,7 @@ from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.facts import Kind, library
 from fusecut.dialects.ir import aliasing, attributes as attr, expr, graph, signature
 from fusecut.dialects.ir.aliasing import storage_root
-from fusecut.dialects.ir.graph import Module, Node, Value, frozen, leaves
+from fusecut.dialects.ir.graph import Module, Node, Value, cast_arguments, frozen, leaves
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
@@ -166,7 +166,7 @@ def _drop_unread_operands(builder: Builder, node: Node) -> None:
         else:
             fill = node.arg("fill_value", node.arg("value"))
             if fill is None or (isinstance(fill, Value) and fill.layout):
-                builder.rewrite(node, [read[0], layout.dtype, None, None, None, False, None], aten._to_copy.default)
+                builder.rewrite(node, cast_arguments(read[0], layout.dtype), aten._to_copy.default)
             else:
                 args = [list(layout.sizes), fill, layout.dtype, None, torch.device(layout.device), None]
                 builder.rewrite(node, args, aten.full.default)

@@ -24,7 +24,7 @@ from fusecut.dialects.builder import Builder
 from fusecut.dialects.dtypes import KERNEL_DTYPES
 from fusecut.dialects.facts import Kind, library, why_not_repeatable
 from fusecut.dialects.ir import aliasing, attributes as attr, graph, signature
-from fusecut.dialects.ir.graph import Graph, Module, Node, Value
+from fusecut.dialects.ir.graph import Graph, Module, Node, Value, cast_arguments
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.ir.verify import InvalidIR
 from fusecut.dialects.scalar import random_ops
@@ -145,7 +145,7 @@ def _as_eager_draws(dropout: Node) -> list[Node]:
         return nodes[-1].result
 
     def converted(value: Value, made: Layout | Value, dtype: torch.dtype) -> Value:
-        return add(aten._to_copy.default, [value, dtype, None, None, None, False, None], made)
+        return add(aten._to_copy.default, cast_arguments(value, dtype), made)
 
     state = add(
         graph.RESERVE, [random_ops.eager_advance(wide.numel, threads, unit)], _new_state(wide.device), effect=True

@@ -19,7 +19,7 @@ from fusecut.dialects.builder import Builder
 from fusecut.dialects.dtypes import math_type
 from fusecut.dialects.facts.axes import is_linear
 from fusecut.dialects.ir import attributes as attr, expr, graph, refusals
-from fusecut.dialects.ir.graph import Graph, Node, Value
+from fusecut.dialects.ir.graph import Graph, Node, Value, cast_arguments
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.matmul import is_of_matrices
 from fusecut.dialects.tuning import Tuning
@@ -184,13 +184,11 @@ def _scale(builder: Builder, node: Node, unscaled: Value, factor: Value) -> Valu
     """Replaces a gradient, and returns its widened form. Zeros stay, as eager's do in a mean over no labels."""
     add, layout = partial(builder.add, node), node.result.layout
     wide = replace(layout, dtype=math_type(layout.dtype))
-    value = add(aten._to_copy.default, [unscaled, wide.dtype, None, None, None, False, None], wide)
+    value = add(aten._to_copy.default, cast_arguments(unscaled, wide.dtype), wide)
     is_zero = add(aten.eq.Scalar, [value, 0], replace(layout, dtype=torch.bool))
     number = add(graph.VIEW, [factor], replace(factor.layout, sizes=(), strides=()))
     scaled = add(aten.masked_fill.Scalar, [add(aten.mul.Tensor, [value, number], wide), is_zero, 0], wide)
-    builder.replace(
-        node.result, add(aten._to_copy.default, [scaled, layout.dtype, None, None, None, False, None], layout)
-    )
+    builder.replace(node.result, add(aten._to_copy.default, cast_arguments(scaled, layout.dtype), layout))
     return value
 
 

@@ -17,7 +17,7 @@ from fusecut.dialects import facts
 from fusecut.dialects.dtypes import math_type
 from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.expr import Size
-from fusecut.dialects.ir.graph import Node, Value, remap
+from fusecut.dialects.ir.graph import Node, Value, cast_arguments, remap
 from fusecut.dialects.ir.layout import Layout, dense_strides
 from fusecut.pipelines.tiling.region import PAD, Region, Selection, Step
 
@@ -93,7 +93,7 @@ class Tiler:
     def cast(self, value: Value, dtype: torch.dtype) -> Value:
         if value.layout.dtype == dtype:
             return value
-        args = [value, dtype, None, None, None, False, None]
+        args = cast_arguments(value, dtype)
         return self.add(aten._to_copy.default, args, replace(value.layout, dtype=dtype))
 
     def operand(self, step: Step, value: Value) -> Value:
