@@ -37,6 +37,8 @@ class Processor:
     shared_bytes: int = 0
     # To or from pinned host memory. It is 0 where there is nowhere to offload to.
     link_bytes_per_second: float = 0.0
+    # What feeds generated matmuls: `tma`, or nothing, which leaves all matmuls to the library.
+    matmul_pipeline: str = ""
 
     @property
     def rows_to_fill(self) -> int:
@@ -45,11 +47,13 @@ class Processor:
 
 
 # As measured on an H100 SXM. It stands for the GPU where there is none to ask, as in an export from a CPU.
-H100 = Processor("cuda", True, True, 132, 3e-6, 2.8e12, 2.5e13, 6e14, 1 << 17, "wgmma", 227 << 10, 4.1e10)
+H100 = Processor("cuda", True, True, 132, 3e-6, 2.8e12, 2.5e13, 6e14, 1 << 17, "wgmma", 227 << 10, 4.1e10, "tma")
 # A few AVX2 cores. It is not read from the machine, so that the order of a sum does not depend on the core count.
 CPU = Processor("cpu", False, False, 4, 5e-6, 4e10, 2e11, 3e11, 1 << 20)
 # The share of its memory's peak rate that an H100 reaches in a copy.
 _REACHED_BANDWIDTH = 0.835
+# The first driver that reads the PTX of generated matmuls.
+_WITH_PTX_8_6 = 12070
 
 
 @dataclass(frozen=True)
@@ -100,7 +104,7 @@ def for_gpu(device: torch.device | None) -> Target:
 
 def _described(device: torch.device) -> Processor:
     found = torch.cuda.get_device_properties(device)
-    share = found.multi_processor_count / H100.multiprocessors
+    share, is_hopper = found.multi_processor_count / H100.multiprocessors, (found.major, found.minor) == (9, 0)
     # The clock is in kHz, and memory moves the bus's bits twice in each cycle.
     peak = 2e3 * found.memory_clock_rate * found.memory_bus_width / 8
     return replace(
@@ -109,7 +113,14 @@ def _described(device: torch.device) -> Processor:
         bytes_per_second=float(f"{peak * _REACHED_BANDWIDTH:.1e}") or H100.bytes_per_second,
         scalar_rate=H100.scalar_rate * share,
         matrix_rate=H100.matrix_rate * share / (1 if found.major >= 9 else 2),  # Hopper doubled the rate of each
-        matrix_instruction="wgmma" if (found.major, found.minor) == (9, 0) else "mma",
+        matrix_instruction="wgmma" if is_hopper else "mma",
+        matmul_pipeline="tma" if is_hopper and _driver_version() >= _WITH_PTX_8_6 else "",
         shared_bytes=found.shared_memory_per_block_optin,
         link_bytes_per_second=H100.link_bytes_per_second / (1 if found.major >= 9 else 2),  # PCIe 5, or 4
     )
+
+
+def _driver_version() -> int:
+    from cuda.bindings import driver
+
+    return driver.cuDriverGetVersion()[1]

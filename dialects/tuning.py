@@ -26,6 +26,21 @@ class Tuning:
     attention_rate: float = 0.5
     full_precision_rate: float = 0.1
 
+    # --- Generated matmuls: `matmuls` ---
+    # The columns that a tile may have. It takes as long as a somewhat wider one at a multiple of the library's rate.
+    tile_columns: tuple[int, ...] = (128, 192, 256)
+    tile_overhead_columns: int = 40
+    tile_rate: float = 1.33
+    # The tiles of clusters that lie above one another in a band. Their factors then fit L2.
+    matmul_band: int = 8
+    trial: int = 2
+    # An epilogue has few threads, and its instructions take this many times as long as a loop kernel's.
+    epilogue_slowdown: float = 1.5
+    # A group gets a root only for this share of its time, which covers the error of the estimates.
+    min_root_gain: float = 0.03
+    # Each matmul of a sum has a main loop of its own in the kernel.
+    max_joined_matmuls: int = 3
+
     # --- Rewriting matmuls: `jobs`, of which `lora` has the adapters ---
     # From this length on, a dimension is padded to whole 128-byte lines, which adds at most 3% to it.
     min_line_padded: int = 2048

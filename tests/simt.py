@@ -64,7 +64,9 @@ class EmulatedPrimitives(CudaPrimitives):
 
 
 GENERATORS["emulated"] = replace(CUDA, name="emulated", primitives=EmulatedPrimitives, emulates_blocks=True)
-EMULATED = Target(cpu=replace(H100, generator="emulated", has_tensor_cores=False, matrix_instruction=""))
+EMULATED = Target(
+    cpu=replace(H100, generator="emulated", has_tensor_cores=False, matrix_instruction="", matmul_pipeline="")
+)
 
 
 @contextmanager

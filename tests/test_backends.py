@@ -28,7 +28,8 @@ class Interpreted:
 
 
 class Rooted(Backend):
-    roots = (graph.MATMUL, graph.ATTENTION)
+    def roots(self, target, device):
+        return graph.ROOTS
 
     def __init__(self, offer):
         self.offer = offer

@@ -26,8 +26,9 @@ class Launchable(Protocol):
 
 
 class Backend:
-    # The ops that it takes as the root of a fusion group: `fusecut.matmul`, `fusecut.attention`, or none.
-    roots: Sequence[str] = ()
+    def roots(self, target: Target, device: str) -> Sequence[str]:
+        """The ops that it may take as the root of a fusion group: `fusecut.matmul`, `fusecut.attention`, or none."""
+        return ()
 
     def can_run(self, node: Node, target: Target) -> bool:
         raise NotImplementedError

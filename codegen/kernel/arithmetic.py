@@ -62,7 +62,17 @@ class Arithmetic:
             return b.arith(_FLOAT_OPS[op], *operands)
         if op == "fma":
             return b.intrinsic(op, *operands)
+        if op in ("sigmoid", "normal_cdf"):
+            return getattr(self, op)(dtype, operands[0], coarse)
         return self.library(op, list(operands), coarse)
+
+    def sigmoid(self, dtype: torch.dtype, x: Val, coarse: bool) -> Val:
+        power = self.library("exp", [self.builder.arith("negf", x)], coarse)
+        return self.library("fast_reciprocal", [self.builder.arith("addf", power, 1.0)], coarse)
+
+    def normal_cdf(self, dtype: torch.dtype, x: Val, coarse: bool) -> Val:
+        error = self.library("erf", [self.builder.arith("mulf", x, math.sqrt(0.5))], coarse)
+        return self.builder.intrinsic("fma", error, 0.5, 0.5)
 
     def _integer(self, op: str, dtype: torch.dtype, *operands: Val) -> Val:
         b, sign = self.builder, "si" if dtype.is_signed else "ui"

@@ -239,7 +239,8 @@ class Builder:
         self._region(if_false)
         self.do("}")
         results = [self.fresh(*value[1:]) for value in values]
-        self._lines[header] = f"{_listed(results)} = scf.if {condition} -> ({_types(results)}) {{"
+        opening = f"{_listed(results)} = scf.if {condition} -> ({_types(results)})" if values else f"scf.if {condition}"
+        self._lines[header] = opening + " {"
         return results
 
     def repeat(

@@ -10,6 +10,9 @@ from fusecut.codegen.kernel.arithmetic import Arithmetic
 from fusecut.codegen.kernel.builder import Val, vector_type
 
 _LIBDEVICE_NAMES = {"abs": "fabs", "round": "rint"}
+# log2 of the normal distribution's tail beyond x, from the highest power down. This minimax fit gives the tail to
+# 2e-5 of itself up to 5.5, where eager's `1 + erf` has no digit left, and it falls steadily from there on.
+_LOG2_TAIL = (-1.5948487e-6, 5.7439332e-5, -9.0236026e-4, 8.4133629e-3, -0.053795615, -0.45860535, -1.1512007, -1.0)
 
 
 class CudaArithmetic(Arithmetic):
@@ -30,6 +33,24 @@ class CudaArithmetic(Arithmetic):
         words = b.op(f"llvm.bitcast {value} : {value.type} to {vector_type('i32', pairs)}", "i32", pairs)
         sides = b.arith("shli", words, 16), b.arith("andi", words, -1 << 16)
         return b.convert("arith.bitcast", b.pack([b.lane(sides[k % 2], k // 2) for k in range(value.lanes)]), "f32")
+
+    def sigmoid(self, dtype: torch.dtype, x: Val, coarse: bool) -> Val:
+        """Beside 1, a subnormal power counts for nothing."""
+        if not coarse or dtype != torch.float32:
+            return super().sigmoid(dtype, x, coarse)
+        power = self.instruction("ex2.approx.ftz", self.builder.arith("mulf", x, -math.log2(math.e)))
+        return self.instruction("rcp.approx.ftz", self.builder.arith("addf", power, 1.0))
+
+    def normal_cdf(self, dtype: torch.dtype, x: Val, coarse: bool) -> Val:
+        """It takes half of the instructions of libdevice's `erf`."""
+        if not coarse or dtype != torch.float32:
+            return super().normal_cdf(dtype, x, coarse)
+        b, distance = self.builder, self.builder.intrinsic("fabs", x)
+        power = b.intrinsic("fma", distance, *_LOG2_TAIL[:2])
+        for coefficient in _LOG2_TAIL[2:]:
+            power = b.intrinsic("fma", power, distance, coefficient)
+        tail = self.instruction("ex2.approx.ftz", power)
+        return b.select(b.compare("olt", x, 0.0), tail, b.arith("subf", 1.0, tail))
 
     def library(self, op: str, operands: list[Val], coarse: bool) -> Val:
         b, x, op = self.builder, operands[0], _LIBDEVICE_NAMES.get(op, op)

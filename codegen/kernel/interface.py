@@ -74,23 +74,26 @@ class Interface:
     def memory(self, buffer: int) -> Val:
         return self.bindings[self.shared.get(buffer, buffer)]
 
-    def dispatch(self, name: str, workgroups: Size, threads: int = 0, target: str = "", resident: int = 0) -> Dispatch:
+    def dispatch(
+        self, name: str, workgroups: Size, threads: int = 0, target: str = "", resident: int = 0, cluster: int = 0
+    ) -> Dispatch:
         """`target` is a `#hal.executable.target` that takes the place of the compiler's.
 
-        `resident` thread blocks must fit a multiprocessor's registers together.
+        `resident` thread blocks must fit a multiprocessor's registers together, and `cluster` of them run together.
         """
         flags = ["" if buffer in self.written else ", ReadOnly" for buffer in self.bindings]
-        source = _executable(name, self.builder, flags, 2 * len(self.constants), threads, target, resident)
+        bounds = f"nvvm.minctasm = {resident} : i32, " if resident else ""
+        bounds += f"nvvm.cluster_dim = array<i32: {cluster}, 1, 1>, " if cluster else ""
+        source = _executable(name, self.builder, flags, 2 * len(self.constants), threads, target, bounds)
         return Dispatch(name, source, tuple(self.bindings), tuple(self.constants), workgroups, threads)
 
 
 def _executable(
-    name: str, builder: Builder, flags: Sequence[str], words: int, threads: int, target: str, resident: int
+    name: str, builder: Builder, flags: Sequence[str], words: int, threads: int, target: str, bounds: str
 ) -> str:
     bindings = ", ".join(f"#hal.pipeline.binding<storage_buffer{flag}>" for flag in flags)
     shape = f"workgroup_size = [{threads}, 1, 1] subgroup_size = 32" if threads else ""
     declarations = "\n".join(builder.declarations)
-    bounds = f"nvvm.minctasm = {resident} : i32, " if resident else ""
     opening, closing = f"hal.executable.source public @{name} {{", "}"
     if target:
         opening = f"hal.executable public @{name} {{ hal.executable.variant public @variant target({target}) {{"

@@ -166,6 +166,20 @@ class Kernel:
         return in_pytorch
 
 
+class AligningKernel(Kernel):
+    """For tiles, which are copied 16 bytes at a time: a misaligned operand is moved first."""
+
+    def _run_misaligned(self, args: tuple) -> None:
+        self.bound[args[self.arity :]](*(_aligned(arg) if isinstance(arg, torch.Tensor) else arg for arg in args))
+
+
+def _aligned(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.data_ptr() % ALIGNMENT == 0:
+        return tensor
+    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+    return tensor.detach().as_strided([extent], [1]).clone().as_strided(tensor.shape, tensor.stride())
+
+
 def _dump(variant: Variant, architecture: str) -> None:
     folder = os.environ.get("FUSECUT_DUMP")
     for dispatch in variant.dispatches if folder else ():

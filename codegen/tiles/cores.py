@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import torch
 
+from fusecut.codegen.kernel.arithmetic import Arithmetic
 from fusecut.codegen.kernel.builder import Val, bits
 from fusecut.codegen.kernel.cuda_math import CudaArithmetic
 from fusecut.codegen.kernel.cuda_threads import CudaPrimitives
@@ -62,7 +63,7 @@ class _CoarseArithmetic(CudaArithmetic):
 class TensorCores(CudaPrimitives):
     """Addresses in shared memory are 32-bit numbers of bytes."""
 
-    arithmetic_type = _CoarseArithmetic
+    arithmetic_type: type[Arithmetic] = _CoarseArithmetic
     # What IREE must compile for, if not for the usual architecture.
     target = ""
     # Whether its kernels were measured to be about as fast as the library's.
@@ -81,6 +82,10 @@ class TensorCores(CudaPrimitives):
         return self.indices.named(
             word if limit is None else self.builder.arith("minsi", word, self.word(limit - 1)), _ANY
         )
+
+    def opaque(self, word: Val) -> Val:
+        """Nothing that follows from the result is computed any earlier, where it would hold registers."""
+        return self.assembly("mov.b32 $0, $1;", ["i32"], [word])[0]
 
     def dot(self, pairs: Sequence[tuple[SharedTile, SharedTile]]) -> list[list[Val]]:
         """For each two tiles of one width: the first times the transpose of the second."""
@@ -120,12 +125,19 @@ class TensorCores(CudaPrimitives):
         start = b.convert("llvm.ptrtoint", b.op("llvm.mlir.addressof @tiles : !llvm.ptr<3>", "!llvm.ptr<3>"), "i32")
         return b.arith("andi", b.arith("addi", start, TILE_ALIGNMENT - 1), -TILE_ALIGNMENT)
 
-    def copy(self, to: Val, buffer: int, offset: Size, size: int, valid: Val | None) -> None:
-        """Starts to copy 4 or 16 bytes into shared memory. Unless `valid`, it reads nothing and writes zeros."""
+    def address(self, buffer: int, offset: Size) -> Val:
+        """Of an element in global memory."""
         b, memory = self.builder, self.interface.memory(buffer)
         base = b.op(f"memref.extract_aligned_pointer_as_index {memory} : {memory.type} -> index", "index")
         distance = b.arith("muli", self.indices.subscript(offset), bits(element_of(memory)) // 8)
-        operands = [to, b.convert("arith.index_cast", b.arith("addi", base, distance), "i64")]
+        return b.convert("arith.index_cast", b.arith("addi", base, distance), "i64")
+
+    def prefetch(self, address: Val) -> None:
+        self.assembly("prefetch.global.L2 [$0];", [], [address])
+
+    def copy(self, to: Val, buffer: int, offset: Size, size: int, valid: Val | None) -> None:
+        """Starts to copy 4 or 16 bytes into shared memory. Unless `valid`, it reads nothing and writes zeros."""
+        b, operands = self.builder, [to, self.address(buffer, offset)]
         operands += [b.select(valid, b.constant(size, "i32"), 0)] if valid else []
         cache = "cg" if size == 16 else "ca"
         self.assembly(f"cp.async.{cache}.shared.global [$0], [$1], {size}{', $2' if valid else ''};", [], operands)
@@ -136,6 +148,18 @@ class TensorCores(CudaPrimitives):
 
     def read_pair(self, address: Val) -> list[Val]:
         return self.assembly("ld.shared.v2.f32 {$0, $1}, [$2];", ["f32"] * 2, [address])
+
+    def read_piece(self, address: Val) -> Val:
+        """Eight halves."""
+        words = self.builder.pack(self.assembly(f"ld.shared.v4.b32 {slots(0, 4)}, [$4];", ["i32"] * 4, [address]))
+        return self.builder.op(f"llvm.bitcast {words} : {words.type} to vector<8xi16>", "i16", 8)
+
+    def store_matrices(self, address: Val, words: Sequence[Val]) -> None:
+        """One word of each of four 8 x 8 matrices, on Hopper. Lane 8 * m + r points at row r of matrix m."""
+        self.assembly(f"stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {slots(1, 4)};", [], [address, *words])
+
+    def meet_warp(self) -> None:
+        self.assembly("bar.warp.sync -1;", [], [])
 
     def ballot(self, condition: Val) -> Val:
         """One bit from each lane of the warp."""

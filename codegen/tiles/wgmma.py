@@ -35,10 +35,10 @@ class Wgmma(TensorCores):
     def finish_copies(self) -> None:
         self.assembly("cp.async.wait_all; fence.proxy.async.shared::cta;", [], [])
 
-    def _descriptor(self, tile: SharedTile, offset: int, between_panels: int = 16) -> Val:
+    def _descriptor(self, tile: Val, offset: int, between_panels: int = 16) -> Val:
         """Addresses and distances are in units of 16 bytes."""
         b = self.builder
-        start = b.resize(b.arith("shrui", b.arith("andi", tile.address, 0x3FFFF), 4), "i64", signed=False)
+        start = b.resize(b.arith("shrui", b.arith("andi", tile, 0x3FFFF), 4), "i64", signed=False)
         return b.arith(
             "addi", start, _SWIZZLE_128 | TILE_ALIGNMENT >> 4 << 32 | between_panels >> 4 << 16 | offset >> 4
         )
@@ -59,7 +59,7 @@ class Wgmma(TensorCores):
             for column in range(0, padded(left.columns), DEPTH):
                 slot = count * len(pairs) + len(operands)
                 offset = column // PANEL_COLUMNS * PANEL_BYTES + 2 * (column % PANEL_COLUMNS)
-                operands += [self._descriptor(left, offset), self._descriptor(right, offset)]
+                operands += [self._descriptor(left.address, offset), self._descriptor(right.address, offset)]
                 # Whether to add, the operands' signs, and whether either is transposed.
                 flags = f"{int(column > 0)}, 1, 1, 0, 0"
                 code.append(self._instruction(number * count, count, f"${slot}, ${slot + 1}, {flags}"))
@@ -72,7 +72,7 @@ class Wgmma(TensorCores):
                 slot = sum(counts) + len(operands)
                 operands += [
                     *packed[4 * step : 4 * step + 4],
-                    self._descriptor(tile, step * DEPTH * ROW_BYTES, PANEL_BYTES),
+                    self._descriptor(tile.address, step * DEPTH * ROW_BYTES, PANEL_BYTES),
                 ]
                 given = f"{slots(slot, 4)}, ${slot + 4}, 1, 1, 1, 1"
                 code.append(self._instruction(sum(counts[:number]), len(sums), given))

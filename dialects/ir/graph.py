@@ -147,7 +147,7 @@ class Node:
     @property
     def root(self) -> Node | None:
         """The matmul or attention in a group, whose other ops are then its epilogue."""
-        return next((op for op in self.body.nodes if op.target in ROOTS), None) if self.body else None
+        return next((op for op in reversed(self.body.nodes) if op.target in ROOTS), None) if self.body else None
 
     @property
     def is_backward(self) -> bool:

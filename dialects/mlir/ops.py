@@ -5,6 +5,7 @@ types therefore pass as one builtin tuple, which a `builtin.unrealized_conversio
 """
 
 from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from typing import Any
 
 from torch_mlir import ir
@@ -104,13 +105,17 @@ class _WithBody(_Op):
 
 
 class Group(_WithBody, name="group"):
-    """Pure ops that run as one kernel. One of them may be a matmul or attention: its root."""
+    """Pure ops that run as one kernel. Its root, if it has one, is attention, or a matmul and those that it adds to."""
 
     def why_not_inside(self, op: ir.Operation) -> str | None:
         if op.name not in graph.ROOTS:
             return why_not_in_group(op)
-        roots = sum(each.operation.name in graph.ROOTS for each in self.body.blocks[0].operations)
-        return "a group has at most one root" if roots > 1 else None
+        roots = [each.operation for each in self.body.blocks[0].operations if each.operation.name in graph.ROOTS]
+        is_one_sum = all(
+            early.name == late.name == graph.MATMUL and late.operands[2] == early.results[0]
+            for early, late in pairwise(roots)
+        )
+        return None if is_one_sum else "a group has at most one root"
 
 
 class Attention(_WithBody, name="attention"):

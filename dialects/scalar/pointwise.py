@@ -200,7 +200,7 @@ def _shift(name: str) -> Callable[[Term, Term], Term]:
 
 
 def _sigmoid(x: Term) -> Term:
-    return apply("fast_reciprocal", 1 + apply("exp", -x))
+    return apply("sigmoid", x)
 
 
 def _silu_backward(grad: Term, x: Term) -> Term:
@@ -214,7 +214,7 @@ _GELU_BETA, _GELU_KAPPA = math.sqrt(2 / math.pi), 0.044715
 def _gelu_gate(x: Term, approximate: str) -> Term:
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         return _sigmoid(x * apply("fma", x * x, 2 * _GELU_BETA * _GELU_KAPPA, 2 * _GELU_BETA))
-    return apply("fma", apply("erf", x * math.sqrt(0.5)), 0.5, 0.5)
+    return apply("normal_cdf", x)
 
 
 def _gelu_backward(grad: Term, x: Term, approximate: str) -> Term:

@@ -32,7 +32,9 @@ from fusecut.pipelines.pipeline import PIPELINE, PassRunner, to_mlir
 
 _DEVICES = {"cuda": "cuda:0", "cpu": "cpu"}
 # The rest of a kernel's bindings is for the partial results of reductions.
-_HARDWARE = Target(replace(H100, matrix_instruction=""), max_operands=MAX_BINDINGS - 4, has_generator=False)
+_HARDWARE = Target(
+    replace(H100, matrix_instruction="", matmul_pipeline=""), max_operands=MAX_BINDINGS - 4, has_generator=False
+)
 _OPTIONS = Options(fuse_single_ops=True)
 
 

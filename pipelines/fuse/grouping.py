@@ -224,7 +224,7 @@ class Grouping:
         passed = (value for value in self.outputs(early.members) if not late.members.isdisjoint(self.readers[value]))
         return held - sum(value.nbytes for value in passed) >= self.tuning.max_bytes_delayed
 
-    def _holds_memory_too_long(self, first: Group, second: Group) -> bool:
+    def holds_memory_too_long(self, first: Group, second: Group) -> bool:
         early, late = sorted((first, second), key=lambda group: group.last_call)
         if self._delays_too_much(early, late):
             return True
@@ -245,7 +245,7 @@ class Grouping:
         )
 
     def _try(self, first: Group, second: Group) -> Group | None:
-        if self._holds_memory_too_long(first, second) or self.dag.would_cycle(first, second):
+        if self.holds_memory_too_long(first, second) or self.dag.would_cycle(first, second):
             return None
         if next(iter(first.members)).result.layout.device != next(iter(second.members)).result.layout.device:
             return None

@@ -8,14 +8,11 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
-
 from fusecut.codegen.backends.attention import blocked, marks, schedule
 from fusecut.codegen.backends.attention.formulas import Formulas
 from fusecut.codegen.backends.base import Backend, Launchable
 from fusecut.codegen.backends.loops.backend import LoopVariants
-from fusecut.codegen.kernel.cuda_threads import ALIGNMENT
-from fusecut.codegen.kernel.kernel import Kernel, Variants, shared_variants
+from fusecut.codegen.kernel.kernel import AligningKernel, Kernel, Variants, shared_variants
 from fusecut.codegen.kernel.variant import Variant
 from fusecut.dialects.attention import ops
 from fusecut.dialects.attention.problem import Problem, describe, structure
@@ -65,7 +62,7 @@ class AttentionBackend(Backend):
             )
             return blocked.Blocked(node, problem, loop, fallback)
         if "peaks" not in problem.named:
-            return _TiledKernel.of(node, shared_variants.get(key, lambda: _TiledVariants(problem, target)), fallback)
+            return AligningKernel.of(node, shared_variants.get(key, lambda: _TiledVariants(problem, target)), fallback)
         loops = marks.bodies(problem, target)
         names = ["fusecut_attention_peaks", "fusecut_attention_marks"][-len(loops) :]
         variants = (shared_variants.get((*key, n), partial(LoopVariants, n, [loop])) for n, loop in zip(names, loops))
@@ -79,19 +76,6 @@ class _TiledVariants(Variants):
 
     def make(self, values: Mapping[str, int], misaligned: tuple[int, ...]) -> Variant:
         return schedule.make_variant(self.name, self.problem, self.formulas, values)
-
-
-class _TiledKernel(Kernel):
-    def _run_misaligned(self, args: tuple) -> None:
-        """Tiles are copied 16 bytes at a time, so a misaligned operand is moved first."""
-        self.bound[args[self.arity :]](*(_aligned(arg) if isinstance(arg, torch.Tensor) else arg for arg in args))
-
-
-def _aligned(tensor: torch.Tensor) -> torch.Tensor:
-    if tensor.data_ptr() % ALIGNMENT == 0:
-        return tensor
-    extent = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
-    return tensor.detach().as_strided([extent], [1]).clone().as_strided(tensor.shape, tensor.stride())
 
 
 class _InTurn:

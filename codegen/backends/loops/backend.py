@@ -19,12 +19,12 @@ from fusecut.dialects.target import Target
 _MAX_NAMED_OPS = 5
 
 
-def _name(node: Node) -> str:
+def name_of(node: Node, prefix: str = "fusecut") -> str:
     assert node.body is not None
-    ops = (re.sub(r"\W", "_", op.name.split(".")[1]).strip("_") for op in node.body.nodes if not op.is_view)
-    names = list(dict.fromkeys(ops))
+    ops = (op for op in node.body.nodes if not op.is_view and op.target not in graph.ROOTS)
+    names = list(dict.fromkeys(re.sub(r"\W", "_", op.name.split(".")[1]).strip("_") for op in ops))
     telling = [name for name in names if name not in ("to_copy", "clone", "full")] or names
-    return "_".join(["fusecut", *telling[-_MAX_NAMED_OPS:]])
+    return "_".join([prefix, *telling[-_MAX_NAMED_OPS:]])
 
 
 def shared_buffers(node: Node) -> dict[int, int]:
@@ -51,7 +51,7 @@ def variants_of_group(node: Node, target: Target) -> LoopVariants:
     assert body is not None
     found = shared_variants.get(
         (lowering.structure(body), attr.lowering_key(node.attrs), target, *shared.items()),
-        lambda: LoopVariants(_name(node), lowering.lower(body, target, node.attrs.get(attr.PARTS, ())), shared),
+        lambda: LoopVariants(name_of(node), lowering.lower(body, target, node.attrs.get(attr.PARTS, ())), shared),
     )
     assert isinstance(found, LoopVariants)
     return found

@@ -17,6 +17,7 @@ from fusecut.dialects.loops.body import Level, Store
 from fusecut.dialects.scalar.terms import Term
 
 Visit: TypeAlias = Callable[[Sequence[Step], list[Val]], list[Val]]
+Join: TypeAlias = Callable[[Sequence[Term], list[Val]], list[Val]]
 
 
 @dataclass
@@ -56,17 +57,27 @@ class Row:
         point: Point,
         width: int,
         walk: Callable[[Pass, list[Val], Visit], list[Val]],
-        join: Callable[[Sequence[Term], list[Val]], list[Val]],
+        join: Join,
     ) -> None:
         """Makes every pass, and binds each reduction's result at `point`."""
         for each in self.passes:
-            state = walk(each, self.start(each.reductions, width), partial(self._visit, each))
-            running = dict(zip(each.reductions, state))
-            shifted = [term for term in each.reductions if term in self.peak_of]
-            for wave in ([term for term in each.reductions if term not in shifted], shifted):
-                own = [self._rescaled(term, point, running) if term in shifted else running[term] for term in wave]
-                for term, result in zip(wave, join(wave, own) if wave else ()):
-                    self.emitter.bind(term, point, result)
+            self.bind(each, point, walk(each, self.start(each.reductions, width), partial(self.visit, each)), join)
+
+    def bind(self, each: Pass, point: Point, state: list[Val], join: Join, is_partial: bool = False) -> None:
+        """Joins the threads' running results. A partial sum of exponentials stays shifted by its finite maximum."""
+        running, joined = dict(zip(each.reductions, state)), dict[Term, Val]()
+
+        def rescaled(term: Term) -> Val:
+            peak, shift = self.peak_of[term], term.args[0].args[0].args[1]
+            by = self._finite(joined[peak], term.dtype) if is_partial else self.emitter.value(shift, point)
+            return self._scaled(running[term], running[peak], by, term.dtype)
+
+        shifted = [term for term in each.reductions if term in self.peak_of]
+        for wave in ([term for term in each.reductions if term not in shifted], shifted):
+            own = [rescaled(term) if term in shifted else running[term] for term in wave]
+            joined.update(zip(wave, join(wave, own) if wave else ()))
+            for term in wave:
+                self.emitter.bind(term, point, joined[term])
 
     def start(self, reductions: Sequence[Term], width: int) -> list[Val]:
         return [self.arithmetic.identity(term.data.op, term.dtype, width) for term in reductions]
@@ -85,9 +96,9 @@ class Row:
             elif value.lanes == 1:
                 value = b.pack([value] + [neutral] * (running.lanes - 1))
             parts.append(b.select(step.valid, value, neutral) if step.valid else value)
-        return combine(running, reduce(combine, parts))
+        return combine(running, reduce(combine, parts)) if parts else running
 
-    def _visit(self, each: Pass, steps: Sequence[Step], state: list[Val]) -> list[Val]:
+    def visit(self, each: Pass, steps: Sequence[Step], state: list[Val]) -> list[Val]:
         emitter = self.emitter
         before = dict(zip(each.reductions, state))
         after: dict[Term, Val] = {}
@@ -113,10 +124,6 @@ class Row:
     def _scaled(self, total: Val, peak: Val, shift: Val, dtype: torch.dtype) -> Val:
         """A sum of exponentials that was shifted by `peak`, as if it had been shifted by `shift`."""
         return self.builder.arith("mulf", total, self._decay(self._finite(peak, dtype), shift, dtype))
-
-    def _rescaled(self, term: Term, point: Point, running: dict[Term, Val]) -> Val:
-        shift = self.emitter.value(term.args[0].args[0].args[1], point)
-        return self._scaled(running[term], running[self.peak_of[term]], shift, term.dtype)
 
     def loop(
         self,

@@ -1,0 +1,1 @@
+"""Matmuls on Hopper's tensor cores, with the ops after them in the same kernel."""

@@ -1,0 +1,112 @@
+"""The backend for groups with a matmul as their root."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from fusecut.codegen.backends.base import Backend
+from fusecut.codegen.backends.loops.backend import name_of
+from fusecut.codegen.backends.loops.splitting import split
+from fusecut.codegen.backends.loops.variants import GENERATORS
+from fusecut.codegen.backends.matmul import epilogue
+from fusecut.codegen.backends.matmul.pipeline import Pipeline
+from fusecut.codegen.backends.matmul.problem import describe
+from fusecut.codegen.backends.matmul.schedule import CLUSTER, Schedule, candidates
+from fusecut.codegen.kernel.arithmetic import stored_element
+from fusecut.codegen.kernel.assumptions import Assumptions
+from fusecut.codegen.kernel.interface import Dispatch, Workspace
+from fusecut.codegen.kernel.kernel import AligningKernel, Kernel, Variants, shared_variants
+from fusecut.codegen.kernel.variant import Variant, magnitudes
+from fusecut.codegen.tiles.tma import MAP_BYTES
+from fusecut.dialects.ir import graph
+from fusecut.dialects.ir.graph import Node
+from fusecut.dialects.ir.layout import Layout
+from fusecut.dialects.loops import lowering
+from fusecut.dialects.loops.body import Body
+from fusecut.dialects.loops.elements import Unfusable
+from fusecut.dialects.memo import Memo
+from fusecut.dialects.target import Target
+
+PIPELINES = {"tma": Pipeline}
+
+_schedules: Memo[Schedule | Unfusable] = Memo(4096)
+
+
+def schedule_for(group: Node, target: Target) -> Schedule | Unfusable:
+    """The fastest by the cost model, or why there is none."""
+    body = group.body
+    assert body is not None
+
+    def choose() -> Schedule | Unfusable:
+        try:
+            found = min(candidates(describe(body, target)), key=Schedule.seconds, default=None)
+        except Unfusable as refusal:
+            return refusal.with_traceback(None)
+        return found or Unfusable("no tile fits the columns that its epilogue pairs")
+
+    return _schedules.get((lowering.structure(body), target), choose)
+
+
+class MatmulBackend(Backend):
+    def roots(self, target: Target, device: str) -> list[str]:
+        return [graph.MATMUL] if target.processor(device).matmul_pipeline else []
+
+    def can_run(self, node: Node, target: Target) -> bool:
+        if node.target != graph.GROUP or not (root := node.root):
+            return False
+        is_ours = root.target in self.roots(target, root.result.layout.device)
+        return is_ours and isinstance(schedule_for(node, target), Schedule)
+
+    def seconds(self, node: Node, target: Target) -> float:
+        return self._schedule(node, target).seconds()
+
+    def generate(self, node: Node, target: Target, fallback: Callable[[], Callable[..., Any]]) -> Kernel:
+        schedule = self._schedule(node, target)
+        variants = shared_variants.get((schedule,), lambda: MatmulVariants(name_of(node, "fusecut_matmul"), schedule))
+        return AligningKernel.of(node, variants, fallback)
+
+    def _schedule(self, node: Node, target: Target) -> Schedule:
+        schedule = schedule_for(node, target)
+        assert isinstance(schedule, Schedule)
+        return schedule
+
+
+class MatmulVariants(Variants):
+    def __init__(self, name: str, schedule: Schedule) -> None:
+        super().__init__(name, [schedule.problem.body])
+        self.schedule = schedule
+
+    def make(self, values: Mapping[str, int], misaligned: tuple[int, ...]) -> Variant:
+        """A loop kernel folds the partial results of reductions, in a fixed order."""
+        schedule, (whole,), assumptions = self.schedule, self.bodies, Assumptions(values)
+        generator = GENERATORS[whole.processor.generator]
+        size = CLUSTER * schedule.clusters * 2 * len(schedule.problem.pairs) * MAP_BYTES
+        body = replace(whole, buffers=(*whole.buffers, Layout.contiguous([size], torch.uint8, whole.device)))
+        body, *rest = split(body, epilogue.shares(schedule)) if body.reductions else [body]
+        stages = generator.schedule(rest, assumptions) if rest else []
+        wide = not all(map(assumptions.is_narrow, magnitudes([whole])))
+        folds = (stage.emit(f"{self.name}_finish", generator.primitives(stage.bodies, {}, wide)) for stage in stages)
+        buffers = (stages[0].bodies[0] if stages else body).buffers[len(whole.buffers) :]
+        workspaces = tuple(Workspace(layout.numel, layout.dtype) for layout in buffers if layout)
+        return Variant((self._dispatch(body, len(whole.buffers), wide), *folds), workspaces, assumptions, (), generator)
+
+    def _dispatch(self, body: Body, maps: int, wide: bool) -> Dispatch:
+        schedule, problem = self.schedule, self.schedule.problem
+        kind = PIPELINES[body.processor.matmul_pipeline]
+        cores = kind.cores_type(body, wide, problem.dtype, kind.threads)
+        operands = [*(each for pair in problem.pairs for each in pair), *filter(None, [problem.summand])]
+        for buffer in (*(each.buffer for each in operands), maps):
+            layout = body.buffers[buffer]
+            assert layout is not None
+            length = cores.indices.subscript(layout.extent)
+            cores.interface.bind(buffer, stored_element(layout.dtype), length, written=buffer == maps)
+        pipeline, blocks = kind(cores, schedule, maps), CLUSTER * schedule.clusters
+        ends = partial(epilogue.Epilogue, cores, schedule, body, pipeline.staging, pipeline.team)
+        cores.each_workgroup(blocks, lambda block: pipeline.run(cores.word(block), ends))
+        dispatch = cores.interface.dispatch(self.name, blocks, kind.threads, cores.target, 1, CLUSTER)
+        return replace(dispatch, shared_bytes=schedule.shared_bytes)

@@ -1,0 +1,189 @@
+"""What a team does before and after it multiplies a tile.
+
+The sums start from the summand. They are rounded as eager's result is, and then pass through shared memory a panel
+at a time, so that each thread holds adjacent elements and runs the body as a loop kernel would.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from fusecut.codegen.backends.loops.rows import Row
+from fusecut.codegen.backends.loops.splitting import SHARE
+from fusecut.codegen.backends.matmul.problem import PIECE
+from fusecut.codegen.backends.matmul.schedule import CLUSTER, ROWS, Schedule, Tile
+from fusecut.codegen.kernel.builder import Val
+from fusecut.codegen.kernel.cuda_threads import WARP
+from fusecut.codegen.kernel.emitter import Emitter, Step
+from fusecut.codegen.tiles.accumulator import Accumulators, distance_of, half_of
+from fusecut.codegen.tiles.cores import PANEL_COLUMNS, TILE, WARPGROUP, TensorCores
+from fusecut.codegen.tiles.staging import WARP_ROWS, Staging
+from fusecut.dialects.ir import expr
+from fusecut.dialects.ir.expr import Size
+from fusecut.dialects.loops.body import Body, Level
+from fusecut.dialects.scalar.terms import Term
+
+_LINE_BYTES = 128
+
+
+def shares(schedule: Schedule) -> Size:
+    """How many partial results a reduction leaves: one for each tile of a row, or for each warp of a column."""
+    down, across = schedule.grid
+    if schedule.problem.reduces_rows:
+        return across
+    return schedule.problem.batches * down * CLUSTER * _warps(schedule)
+
+
+def _warps(schedule: Schedule) -> int:
+    return ROWS // (WARP_ROWS * schedule.slabs)
+
+
+class Epilogue:
+    """For one thread and tile. The sums leave few registers, so each phase has its own, which shares no address."""
+
+    def __init__(self, cores: TensorCores, schedule: Schedule, body: Body, staging: Val, team: Val, tile: Tile) -> None:
+        """`body` is the problem's, with its reductions split."""
+        self.cores, self.schedule, self.problem, self.team = cores, schedule, schedule.problem, team
+        self.builder, self.indices = cores.builder, cores.indices
+        self.tile, self.number = Tile(*map(cores.opaque, tile)), cores.opaque(cores.number)
+        self.emitter, self.staging = Emitter(cores, body), Staging(cores, staging, self.number)
+        self.row = Row(self.emitter, online=True)
+        self.work = self.row.passes[0]
+        self.partials = [store for store in body.stores if store.level is Level.ROW]
+        # The threads that share a row of a panel.
+        self.sharing = PANEL_COLUMNS // len(self.problem.parts) // PIECE
+
+    def _top(self, slab: int) -> Val:
+        b = self.builder
+        own = 0 if self.schedule.in_turns else b.arith("muli", self.team, self.schedule.slabs * TILE)
+        return b.arith("addi", b.arith("addi", self.tile.row, own), slab * TILE)
+
+    def _warp_top(self, slab: int) -> Val:
+        b = self.builder
+        warp = b.arith("divui", b.arith("remui", self.number, WARPGROUP), WARP)
+        return b.arith("addi", self._top(slab), b.arith("muli", warp, WARP_ROWS))
+
+    def _inside(self, word: Val, limit: Size, multiple: int) -> tuple[Size, Val | None]:
+        """A position that is safe to read, and whether it is `word`, which is below the next multiple for sure."""
+        if expr.mod(limit, multiple) == 0:
+            return self.indices.named(word, limit), None
+        return self.indices.clamped(self.cores.position(word), limit)
+
+    def _row_at(self, row: Val) -> tuple[dict[str, Size], Val | None]:
+        problem = self.problem
+        position, valid = self._inside(row, problem.rows, ROWS * CLUSTER)
+        if problem.batches != 1:
+            position += self.indices.named(self.tile.batch, problem.batches) * problem.rows
+        return self.indices.unflatten(position, problem.row_axes), valid
+
+    def _piece_at(self, piece: Val | int) -> tuple[dict[str, Size], Val | None]:
+        """The first position of one of a tile's pieces."""
+        b, (*outer, inner) = self.builder, self.problem.column_axes
+        counts = self.problem.column_axes | {inner: expr.floordiv(self.problem.column_axes[inner], PIECE)}
+        number = b.arith("addi", b.arith("divui", self.tile.column, PIECE), piece)
+        position, valid = self._inside(number, expr.product(counts.values()), self.schedule.width // PIECE)
+        point = self.indices.unflatten(position, counts)
+        return {axis: point[axis] for axis in outer} | {inner: PIECE * point[inner]}, valid
+
+    def begin(self) -> list[list[Val]]:
+        b, cores, problem, summand = self.builder, self.cores, self.problem, self.problem.summand
+        count = self.schedule.columns // 2
+        if summand is None:
+            return [[b.constant(0, "f32")] * count] * self.schedule.slabs
+
+        def pair(accumulators: Accumulators, element: int) -> list[Val]:
+            row = self._inside(accumulators.rows[half_of(element)], problem.rows, ROWS * CLUSTER)[0]
+            piece = b.arith("divui", self.schedule.column_at(cores, self.tile, distance_of(element)), PIECE)
+            column = (
+                PIECE * self._inside(piece, expr.floordiv(problem.columns, PIECE), self.schedule.columns // PIECE)[0]
+            )
+            column += 2 * self.indices.named(b.arith("andi", accumulators.lane, 3), 4) + self.indices.lane(2)
+            offset = summand.offset + expr.dot((cores.position(self.tile.batch), row, column), summand.strides)
+            loaded = cores.memory.load(cores.interface.memory(summand.buffer), offset)
+            wide = cores.arithmetic.cast(loaded, problem.dtype, torch.float32)
+            return [b.lane(wide, lane) for lane in (0, 1)]
+
+        slabs = (Accumulators(cores, self._top(slab), WARPGROUP) for slab in range(self.schedule.slabs))
+        return [[value for element in range(0, count, 2) for value in pair(each, element)] for each in slabs]
+
+    def prefetch(self) -> None:
+        """Brings what the body will read of other matrices into L2. Too few threads run it to hide a longer delay."""
+        b, problem, lane = self.builder, self.problem, self.staging.lane
+        slab = b.arith("minui", b.arith("divui", lane, WARP_ROWS), self.schedule.slabs - 1)
+        row = b.arith("addi", b.arith("muli", slab, TILE), b.arith("remui", lane, WARP_ROWS))
+        for load in (term for term in problem.body.accesses if term.op == "load" and not term.args):
+            axes = expr.symbols(load.data.offset)
+            if axes >= problem.body.axes.keys():
+                point = self._row_at(b.arith("addi", self._warp_top(0), row))[0]
+                for piece in range(0, self.schedule.width // PIECE, _LINE_BYTES // PIECE // load.dtype.itemsize):
+                    offset = self.emitter.offset(load, point | self._piece_at(piece)[0])
+                    self.cores.prefetch(self.cores.address(load.data.buffer, offset))
+
+    def finish(self, sums: Sequence[Sequence[Val]]) -> None:
+        b, cores, reductions = self.builder, self.cores, self.work.reductions
+        words = [list(map(cores.pack, slab[::2], slab[1::2])) for slab in sums]
+        rows = [(slab, first) for slab in range(len(sums)) for first in range(0, WARP_ROWS, WARP // self.sharing)]
+        running = self.row.start(reductions, 1) * len(rows) if self.problem.reduces_rows else []
+        bounds = cores.word(0), cores.word(self.schedule.columns // PANEL_COLUMNS), cores.word(1)
+        running = b.loop(bounds, running, partial(self._panel, words))
+        for number, (slab, first) in enumerate(rows if running else ()):
+            point, valid = self._row_at(b.arith("addi", self._warp_top(slab), self._own_row(first)))
+            state = running[number * len(reductions) :][: len(reductions)]
+            self._leave(point | {SHARE: cores.position(self.tile.across)}, valid, state, 1, self.sharing)
+
+    def _own_row(self, first: int) -> Val:
+        return self.builder.arith("addi", self.builder.arith("divui", self.staging.lane, self.sharing), first)
+
+    def _stage(self, words: Sequence[Val], panel: Val) -> None:
+        """A staged panel has an equal share of each part, side by side."""
+        b, parts = self.builder, len(self.problem.parts)
+        width = PANEL_COLUMNS // parts
+        self.cores.meet_warp()
+        for number in range(self.schedule.columns // PANEL_COLUMNS):
+            positions = range(number * width, (number + 1) * width, PIECE)
+            places = [self.schedule.place_of(part, position) for part in range(parts) for position in positions]
+            pieces = [words[place // PIECE * 2 :][:2] for place in places]
+            b.when(b.compare("eq", panel, number), partial(self.staging.write, pieces))
+        self.cores.meet_warp()
+
+    def _panel(self, words: Sequence[Sequence[Val]], panel: Val, running: list[Val]) -> list[Val]:
+        b, emitter, count = self.builder, self.emitter, len(self.work.reductions)
+        own = b.arith("remui", self.staging.lane, self.sharing)
+        column, has_column = self._piece_at(b.arith("addi", b.arith("muli", panel, self.sharing), own))
+        column[list(column)[-1]] += self.indices.lane(PIECE)
+        state, after = self.row.start(self.work.reductions, PIECE), list[Val]()
+        for slab, of_slab in enumerate(words):
+            rows = [self._own_row(first) for first in range(0, WARP_ROWS, WARP // self.sharing)]
+            places = (self._row_at(b.arith("addi", self._warp_top(slab), row)) for row in rows)
+            steps = [Step(point | column, PIECE, b.both(has_row, has_column)) for point, has_row in places]
+            emitter.prefetch([*self.work.reductions, *(store.term for store in self.work.stores)], steps)
+            self._stage(of_slab, panel)
+            for row, step in zip(rows, steps):
+                for part, term in enumerate(self.problem.parts):
+                    emitter.bind(term, step.point, self.staging.read(row, b.arith("addi", own, part * self.sharing)))
+                if running:
+                    after += self.row.visit(self.work, [step], running[len(after) :][:count])
+                else:
+                    state = self.row.visit(self.work, [step], state)
+        if count and not running:
+            warps = _warps(self.schedule)
+            warp = self.cores.position(b.arith("remui", b.arith("divui", self.number, WARP), warps))
+            point = column | {SHARE: self.cores.position(self.tile.down) * warps + warp}
+            self._leave(point, has_column, state, self.sharing, WARP // self.sharing)
+        return after
+
+    def _leave(self, point: dict[str, Size], valid: Val | None, state: list[Val], stride: int, count: int) -> None:
+        """Joins the running results of `count` threads that lie `stride` apart, and has the first write them."""
+        b = self.builder
+
+        def join(reductions: Sequence[Term], values: list[Val]) -> list[Val]:
+            return self.cores.join(
+                values, [partial(self.row.combine, term) for term in reductions], stride, count, WARP
+            )
+
+        self.row.bind(self.work, point, state, join, is_partial=True)
+        is_first = b.compare("eq", b.arith("remui", b.arith("divui", self.staging.lane, stride), count), 0)
+        self.emitter.store(self.partials, [Step(point, state[0].lanes, b.both(valid, is_first))])

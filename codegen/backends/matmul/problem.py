@@ -1,0 +1,200 @@
+"""What a group with a matmul as its root computes: sums of matmuls, and a loop body over their rounded result."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from itertools import pairwise, product
+from typing import NamedTuple
+
+import torch
+
+from fusecut.codegen.kernel.emitter import CHECKS, shift_of
+from fusecut.dialects.dtypes import HALVES
+from fusecut.dialects.ir import expr, graph
+from fusecut.dialects.ir.expr import Size
+from fusecut.dialects.ir.graph import Graph, Node, Value
+from fusecut.dialects.loops import lowering
+from fusecut.dialects.loops.body import Body, Level
+from fusecut.dialects.loops.elements import Unfusable
+from fusecut.dialects.scalar import terms
+from fusecut.dialects.scalar.terms import Term
+from fusecut.dialects.target import Target
+
+# The halves in 16 bytes. The copy engine steps by whole pieces, and each thread of an epilogue takes one at a time.
+PIECE = 8
+# The op of a term that is an element of the matmul's result.
+ROOT = "root"
+_ROWS = "arow"
+
+
+class Misaligned(Unfusable):
+    """The copy engine cannot load an operand."""
+
+
+class Operand(NamedTuple):
+    """Its dimensions are the batch, the result's rows or columns, and the terms of the sum or the other of the two."""
+
+    buffer: int
+    offset: Size
+    sizes: tuple[Size, ...]
+    strides: tuple[Size, ...]
+
+    @property
+    def depth(self) -> Size:
+        return self.sizes[2]
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether the terms of a sum lie apart."""
+        return self.strides[2] != 1
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    dtype: torch.dtype
+    # The result is the sum of each left factor times its right one, and of the summand.
+    pairs: tuple[tuple[Operand, Operand], ...]
+    summand: Operand | None
+    body: Body
+    # The body's axes that run over the rows of all batches, and over the columns. Outermost first.
+    row_axes: dict[str, Size]
+    column_axes: dict[str, Size]
+    # What the body reads of the result at one point. With two, as in SwiGLU, runs of `apart` columns alternate.
+    parts: tuple[Term, ...]
+    apart: Size
+
+    @property
+    def batches(self) -> Size:
+        return self.pairs[0][0].sizes[0]
+
+    @property
+    def rows(self) -> Size:
+        return self.pairs[0][0].sizes[1]
+
+    @property
+    def columns(self) -> Size:
+        return self.pairs[0][1].sizes[1]
+
+    @property
+    def reduces_rows(self) -> bool:
+        """Whether it has a result for each row, as a softmax does. Else any reduction gives one for each column."""
+        return bool(self.body.reductions) and self.body.reduced.keys() == self.column_axes.keys()
+
+
+def describe(group: Graph, target: Target) -> Problem:
+    """Raises Unfusable."""
+    matmuls = [node for node in group.nodes if node.target == graph.MATMUL]
+    result, summand = matmuls[-1].result, matmuls[0].args[2]
+    if any(later.args[2] is not node.result or node.result in group.outputs for node, later in pairwise(matmuls)):
+        raise Unfusable("its matmuls are not one sum")
+    factors = [factor for node in matmuls for factor in node.args[:2]]
+    given = [*factors, *([summand] if summand else [])]
+    if result.layout.dtype not in HALVES or any(each.layout.dtype != result.layout.dtype for each in given):
+        raise Unfusable("it is not in half precision")
+    if any(each.root.node for each in given) or not result.layout.is_contiguous:
+        raise Unfusable("it reads what its own kernel computes")
+    pairs = tuple((_factor(group, node.args[0], False), _factor(group, node.args[1], True)) for node in matmuls)
+    body = _with_rows(_epilogue(group, result, target), result.layout.sizes[-1])
+    rows, columns, parts, apart = _arrangement(body, expr.product(result.layout.sizes[:-1]), result.layout.sizes[-1])
+    _check(body, rows, columns)
+    return Problem(result.layout.dtype, pairs, summand and _operand(group, summand), body, rows, columns, parts, apart)
+
+
+def _operand(group: Graph, value: Value) -> Operand:
+    layout = value.layout
+    sizes, missing = layout.sizes, 3 - layout.rank
+    strides = tuple(0 if size == 1 else stride for size, stride in zip(sizes, layout.strides))
+    return Operand(group.args.index(value.root), value.offset, (1,) * missing + sizes, (0,) * missing + strides)
+
+
+def _factor(group: Graph, value: Value, is_right: bool) -> Operand:
+    found = _operand(group, value)
+    if is_right:
+        sizes, strides = ((each[0], each[2], each[1]) for each in (found.sizes, found.strides))
+        found = found._replace(sizes=sizes, strides=strides)
+    batch, *strides_of_matrix = found.strides
+    pitch = strides_of_matrix[found.is_transposed]
+    if not expr.at_most(1, found.depth) or 1 not in strides_of_matrix or pitch == 0:
+        raise Misaligned("a factor may be empty, or has neither contiguous rows nor contiguous columns")
+    if any(expr.exact_div(step, PIECE) is None for step in (found.offset, pitch, batch)):
+        raise Misaligned("the rows of a factor do not start on 16 bytes")
+    return found
+
+
+def _epilogue(group: Graph, result: Value, target: Target) -> Body:
+    """The other ops, lowered as if the result were one more operand. If that is to be written, they copy it."""
+    mapping = {result: (stand_in := result.twin())}
+    others = (each.node for each in group.outputs if each.node and each is not result)
+    needed = graph.producers(others, through=lambda node: node is not result.node)
+    if any(node.target == graph.MATMUL for node in needed):
+        raise Unfusable("its epilogue reads a part of the sum")
+    nodes = [node.copy(mapping) for node in group.nodes if node in needed]
+    if result in group.outputs:
+        nodes.append(Node(torch.ops.aten.clone.default, [stand_in, None], [result.twin()]))
+    outputs = [nodes[-1].result if each is result else mapping[each] for each in group.outputs]
+    (body,) = lowering.lower(Graph([*group.args, stand_in], nodes, outputs), target)
+    extra = len(group.args)
+
+    def renumbered(term: Term) -> Term:
+        if term.op not in ("load", "store") or term.data.buffer < extra:
+            return term
+        if term.data.buffer == extra:
+            return terms.make(ROOT, term.dtype, term.args, term.data._replace(buffer=None))
+        return terms.make(term.op, term.dtype, term.args, term.data._replace(buffer=term.data.buffer - 1))
+
+    return replace(body.mapped(renumbered), buffers=body.buffers[:extra] + body.buffers[extra + 1 :])
+
+
+def _with_rows(body: Body, columns: Size) -> Body:
+    """Splits the axis, if there is one, that runs on from a row's end into the next row."""
+    for root, (axis, size) in product([term for term in body.terms if term.op == ROOT][:1], body.axes.items()):
+        inner = expr.exact_div(columns, body.step(root, axis) or 0)
+        if inner is not None and inner != 1 and (outer := expr.exact_div(size, inner)) not in (None, 1):
+            name = "kept" if axis in body.kept else "reduced"
+            changed = replace(body, **{name: {_ROWS: outer} | getattr(body, name) | {axis: inner}})
+            return changed.rewritten({axis: expr.symbol(_ROWS) * inner + expr.symbol(axis)}, changed.axes)
+    return body
+
+
+def _arrangement(
+    body: Body, rows: Size, columns: Size
+) -> tuple[dict[str, Size], dict[str, Size], tuple[Term, ...], Size]:
+    """Checks that the body reads each element of the result once, at the place where it lies."""
+    parts = [term for term in body.terms if term.op == ROOT]
+    starts = {term: expr.coefficients(term.data.offset, body.axes).get((), 0) for term in parts}
+    parts.sort(key=lambda term: expr.example(starts[term]))
+    if len(parts) not in (1, 2) or any(term.args for term in parts) or starts[parts[0]] != 0:
+        raise Unfusable("its epilogue reads the result in too many places")
+    apart, offset = starts[parts[-1]] or columns, parts[0].data.offset
+    order = sorted(body.axes, key=lambda axis: expr.example(body.step(parts[0], axis) or 0))
+    along: dict[str, Size] = {}
+    across: dict[str, Size] = {}
+    step: Size = 1
+    for axis in order:
+        offset -= step * expr.symbol(axis)
+        (across if expr.product(along.values()) * len(parts) == columns else along)[axis] = body.axes[axis]
+        step *= body.axes[axis] * (len(parts) if step * body.axes[axis] == apart else 1)
+    is_even = parts[-1].data.offset - parts[0].data.offset == starts[parts[-1]]
+    if offset != 0 or not is_even or not along or not across or step != rows * columns:
+        raise Unfusable("its epilogue does not follow the result's rows and columns")
+    if expr.product(across.values()) != rows or expr.exact_div(along[order[0]], PIECE) is None:
+        raise Unfusable("its rows do not fill whole pieces")
+    return dict(reversed(across.items())), dict(reversed(along.items())), tuple(parts), apart
+
+
+def _check(body: Body, rows: dict[str, Size], columns: dict[str, Size]) -> None:
+    vector = list(columns)[-1]
+    large = (access for access in body.accesses if expr.symbols(access.data.offset) & rows.keys())
+    steps = {body.step(access, vector) for access in large}  # None for bits, and for a padded tensor
+    if body.packed_axis not in (None, vector) or not steps <= {0, 1, None}:
+        raise Unfusable("its epilogue moves across the result's rows")
+    if any(term.op == ROOT for term in terms.reachable(term for term in body.terms if term.op in CHECKS)):
+        raise Unfusable("its result is used as an index")  # and what lies past a matrix's edge would be checked too
+    if not body.reductions:
+        return
+    is_along_rows = body.reduced.keys() == columns.keys()
+    waits = any(store.term.reductions for store in body.stores if store.level is Level.ALL)
+    for term in (each for each in body.reductions if each.args[0].reductions):
+        waits |= not is_along_rows or term.data.op != "add" or shift_of(term.args[0]) is None
+    if waits or body.crosses_rows or not (is_along_rows or body.reduced.keys() == rows.keys()):
+        raise Unfusable("its epilogue needs more than one tile at a time")

@@ -1,0 +1,182 @@
+"""Matmuls with their epilogues in one kernel: on a Hopper GPU, or else on the emulator."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fusecut
+from fusecut.dialects.ir import graph
+from fusecut.dialects.target import for_gpu
+from tests.simt_matmul import emulated_matmuls
+from tests.support import assert_same_call, check, observing
+
+ROWS, DEPTH, COLUMNS = 300, 72, 208
+TOLERANCE = 2e-2
+
+
+@pytest.fixture
+def generating(device, tune):
+    """Whatever the backend can run, it gets."""
+    tune(min_root_gain=-1.0)
+    if device == "cpu":
+        with emulated_matmuls():
+            yield
+    elif for_gpu(torch.device(device)).gpu.matmul_pipeline:
+        yield
+    else:
+        pytest.skip("this GPU leaves its matmuls to the library")
+
+
+pytestmark = pytest.mark.usefixtures("generating")
+
+
+def arguments(device, *shapes, dtype=torch.bfloat16, grad=False):
+    """The factors are small integers over 8, so that their product is exact in any order."""
+
+    def make():
+        return [(torch.randint(-3, 4, shape) / 8).to(device, dtype).requires_grad_(grad) for shape in shapes]
+
+    return make
+
+
+def generated(observed):
+    return [name for name in observed.launches if name.startswith("fusecut_matmul")]
+
+
+def in_the_library(observed):
+    return [node for node in observed.nodes() if node.target == graph.MATMUL]
+
+
+def swiglu(y):
+    gate, up = y.chunk(2, -1)
+    return F.silu(gate) * up
+
+
+def rotated(y, angles, size):
+    first, second = (y := y.unflatten(-1, (-1, size))).chunk(2, -1)
+    angles = angles[:, None, :size]
+    return y * angles.cos() + torch.cat([-second, first], -1) * angles.sin()
+
+
+# Of the product, a matrix of its size, and a row.
+EPILOGUES = {
+    "activation": lambda y, m, r: F.gelu(y),
+    "kept": lambda y, m, r: (y, F.gelu(y)),
+    "residual in float32": lambda y, m, r: (y * r).float() + m,
+    "swiglu": lambda y, m, r: swiglu(y),
+    "swiglu, kept": lambda y, m, r: (y, swiglu(y)),
+    "two results side by side": lambda y, m, r: torch.cat([y * m, y.sigmoid()], -1),
+    "column sums": lambda y, m, r: (z := y * m.sigmoid(), z.float().sum(0)),
+    "row sums": lambda y, m, r: (y * m).float().sum(-1),
+    "logsumexp": lambda y, m, r: (y, y.float().logsumexp(-1)),
+    "logsumexp with masked tiles": lambda y, m, r: (
+        y.float().masked_fill(torch.arange(COLUMNS, device=y.device) < 200, -torch.inf).logsumexp(-1)
+    ),
+    "heads outside": lambda y, m, r: (y + 1).view(3, -1, 13, 16).transpose(1, 2).contiguous(),
+}
+REFUSED = {
+    "norm": lambda y, m, r: F.layer_norm(y, [COLUMNS]) + m,
+    "transposed": lambda y, m, r: (y + 1).T.contiguous(),
+    "interleaved": lambda y, m, r: y[:, ::2] * y[:, 1::2] + 1,
+    "some rows": lambda y, m, r: y[1:].exp() + 1,
+    "some columns": lambda y, m, r: y[:, :64].exp() + 1,
+    "flipped": lambda y, m, r: y.flip(0) + m,
+    "as an index": lambda y, m, r: r[y.abs().long() + 1] + m,
+}
+
+
+@pytest.mark.parametrize("name", EPILOGUES | REFUSED)
+def test_epilogues(name, device):
+    def fn(x, w, m, r):
+        return (EPILOGUES | REFUSED)[name](x @ w.T, m, r)
+
+    shapes = (ROWS, DEPTH), (COLUMNS, DEPTH), (ROWS, COLUMNS), (COLUMNS,)
+    observed = check(fn, arguments(device, *shapes), tolerance=TOLERANCE)
+    assert len(generated(observed)) == (name in EPILOGUES) != len(in_the_library(observed))
+
+
+@pytest.mark.parametrize("columns", [128, 192, 256])
+@pytest.mark.parametrize("order", ["NT", "NN", "TT", "TN"])
+def test_orders_and_tiles(order, columns, device, tune):
+    if device == "cpu" and order != "TN":
+        pytest.skip("the emulator has no main loop")
+    tune(tile_columns=(columns,))
+
+    def fn(x, w, bias):
+        return torch.addmm(bias, x.T if order[0] == "T" else x, w.T if order[1] == "T" else w).relu() * 2
+
+    shapes = [shape[:: -1 if letter == "T" else 1] for shape, letter in zip([(520, 200), (200, 408)], order)]
+    assert generated(check(fn, arguments(device, *shapes, (408,), dtype=torch.float16)))
+
+
+@pytest.mark.parametrize(("size", "columns"), [(64, 192), (128, 128), (128, 256), (16, 128)])
+def test_rotary_embeddings(size, columns, device, tune):
+    tune(tile_columns=(columns,))
+    make = arguments(device, (100, DEPTH), (384, DEPTH), (100, 128))
+    assert generated(check(lambda x, w, angles: rotated(x @ w.T, angles, size), make, tolerance=TOLERANCE))
+
+
+def test_batches(device):
+    def fn(x, w, shared):
+        return (x @ w).tanh() * 2, torch.bmm(x, shared.expand(3, -1, -1)).float().sum((0, 1))
+
+    observed = check(fn, arguments(device, (3, 70, 24), (3, 24, 64), (24, 64)), tolerance=TOLERANCE)
+    assert len(generated(observed)) == 2
+
+
+def test_a_thin_matmul_joins_the_sum(device):
+    def fn(x, w, down, up):
+        return torch.addmm((x @ down.T) @ up.T, x, w.T)
+
+    make = arguments(device, (ROWS, DEPTH), (COLUMNS, DEPTH), (16, DEPTH), (COLUMNS, 16))
+    observed = check(fn, make, tolerance=TOLERANCE)
+    assert len(generated(observed)) == len(in_the_library(observed)) == 1
+
+
+def test_a_matrix_as_the_summand(device):
+    make = arguments(device, (ROWS, COLUMNS), (ROWS, DEPTH), (DEPTH, COLUMNS))
+    assert generated(check(lambda m, x, w: torch.addmm(m, x, w).abs() + 1, make))
+
+
+def test_an_mlp_with_dropout_trains_as_without_epilogues(device, tune):
+    def fn(x, w, bias, v):
+        return F.dropout(F.gelu(F.linear(x, w, bias)), 0.25) @ v
+
+    make = arguments(device, (ROWS, DEPTH), (COLUMNS, DEPTH), (COLUMNS,), (COLUMNS, 64), grad=True)
+    runs = []
+    for gain in (-1.0, 1e9):
+        tune(min_root_gain=gain)
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        with observing() as observed:
+            result = fusecut.compile(fn)(*(args := make()))
+            runs.append((result, torch.autograd.grad(result.square().sum(), args)))
+        assert len(generated(observed)) == (2 if gain < 0 else 0)
+    torch.testing.assert_close(*runs, rtol=TOLERANCE, atol=TOLERANCE)
+
+
+def test_other_numbers_of_rows_compile_nothing(device):
+    def fn(x, w):
+        return (y := (x @ w.T).sigmoid()), y.float().sum((0, 1))
+
+    compiled = fusecut.compile(fn)
+    x, w = arguments(device, (2, 40, DEPTH), (COLUMNS, DEPTH))()
+    torch._dynamo.mark_dynamic(x, 1)
+    compiled(x, w)
+    with torch.compiler.set_stance("fail_on_recompile"), observing() as observed:
+        for length in (3, 301):
+            make = arguments(device, (2, length, DEPTH), (COLUMNS, DEPTH))
+            assert_same_call(compiled, fn, make, rtol=TOLERANCE, atol=TOLERANCE)
+    assert len(generated(observed)) == 2
+
+
+def test_a_misaligned_operand(device):
+    def fn(x, w):
+        return (x @ w).abs() + 1
+
+    compiled, (x, w) = fusecut.compile(fn), arguments(device, (ROWS * DEPTH + 1,), (DEPTH, COLUMNS))()
+    with observing() as observed:
+        for start in (0, 1):
+            given = x[start : start + ROWS * DEPTH].view(ROWS, DEPTH)
+            assert torch.equal(compiled(given, w), fn(given, w))
+    assert len(generated(observed)) == 2
