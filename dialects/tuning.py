@@ -29,13 +29,16 @@ class Tuning:
     # --- Generated matmuls: `matmuls` ---
     # The columns that a tile may have. It takes as long as a somewhat wider one at a multiple of the library's rate.
     tile_columns: tuple[int, ...] = (128, 192, 256)
-    tile_overhead_columns: int = 40
-    tile_rate: float = 1.33
+    tile_overhead_columns: int = 12
+    tile_rate: float = 1.1
+    # Beyond its launch, a kernel spends this long making its tensor maps and filling its stages.
+    tile_ramp_seconds: float = 4e-6
     # The tiles of clusters that lie above one another in a band. Their factors then fit L2.
     matmul_band: int = 8
-    trial: int = 2
-    # An epilogue has few threads, and its instructions take this many times as long as a loop kernel's.
-    epilogue_slowdown: float = 1.5
+    # An epilogue has few threads. Its instructions and its traffic take this many times as long as a loop kernel's.
+    epilogue_slowdown: float = 1.4
+    # What each of them asks for before it computes. A prefetch of the whole tile into L2 cost up to 7% instead.
+    epilogue_bytes_in_flight: int = 256
     # A group gets a root only for this share of its time, which covers the error of the estimates.
     min_root_gain: float = 0.03
     # Each matmul of a sum has a main loop of its own in the kernel.

@@ -20,9 +20,6 @@ from tests.simt_attention import EmulatedMma
 
 
 class EmulatedStaging(EmulatedMma):
-    def prefetch(self, address):
-        pass
-
     def opaque(self, word):
         return word
 
@@ -59,7 +56,6 @@ class EmulatedPipeline:
 
         def take(number, _):
             tile = schedule.tile(self.cores, number, b.arith("remui", block, CLUSTER))
-            ends(tile).prefetch()
             ends(tile).finish([self.multiply(tile, *each) for each in enumerate(ends(tile).begin())])
 
         b.loop((b.arith("divui", block, CLUSTER), word(schedule.tiles), word(schedule.clusters)), [], take)

@@ -63,3 +63,8 @@ def test_every_library_function_links(dtype):
 def test_integer_extremes_are_merged_without_a_loop():
     ptx = ptx_of(lambda x, i: x.scatter_reduce(0, i, i * 2, "amin"), torch.arange(9), torch.arange(4))
     assert "red.global.min.s64" in ptx and "atom.global.cas" not in ptx
+
+
+def test_activations_in_half_precision_need_no_library():
+    ptx = ptx_of(lambda x: F.gelu(x) * F.silu(x), torch.randn(64).bfloat16())
+    assert ptx.count("ex2.approx.ftz") == 16 and "selp.f32" in ptx

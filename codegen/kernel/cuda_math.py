@@ -45,7 +45,7 @@ class CudaArithmetic(Arithmetic):
         """It takes half of the instructions of libdevice's `erf`."""
         if not coarse or dtype != torch.float32:
             return super().normal_cdf(dtype, x, coarse)
-        b, distance = self.builder, self.builder.intrinsic("fabs", x)
+        b, distance = self.builder, self.library("abs", [x], coarse)
         power = b.intrinsic("fma", distance, *_LOG2_TAIL[:2])
         for coefficient in _LOG2_TAIL[2:]:
             power = b.intrinsic("fma", power, distance, coefficient)

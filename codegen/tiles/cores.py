@@ -132,9 +132,6 @@ class TensorCores(CudaPrimitives):
         distance = b.arith("muli", self.indices.subscript(offset), bits(element_of(memory)) // 8)
         return b.convert("arith.index_cast", b.arith("addi", base, distance), "i64")
 
-    def prefetch(self, address: Val) -> None:
-        self.assembly("prefetch.global.L2 [$0];", [], [address])
-
     def copy(self, to: Val, buffer: int, offset: Size, size: int, valid: Val | None) -> None:
         """Starts to copy 4 or 16 bytes into shared memory. Unless `valid`, it reads nothing and writes zeros."""
         b, operands = self.builder, [to, self.address(buffer, offset)]

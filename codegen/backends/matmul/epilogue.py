@@ -26,8 +26,6 @@ from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Body, Level
 from fusecut.dialects.scalar.terms import Term
 
-_LINE_BYTES = 128
-
 
 def shares(schedule: Schedule) -> Size:
     """How many partial results a reduction leaves: one for each tile of a row, or for each warp of a column."""
@@ -55,6 +53,11 @@ class Epilogue:
         self.partials = [store for store in body.stores if store.level is Level.ROW]
         # The threads that share a row of a panel.
         self.sharing = PANEL_COLUMNS // len(self.problem.parts) // PIECE
+        loads = (
+            x for x in body.accesses if x.op == "load" and expr.symbols(x.data.offset) >= body.axes.keys() - {SHARE}
+        )
+        slab_bytes = WARP_ROWS * self.sharing // WARP * PIECE * sum(load.dtype.itemsize for load in loads)
+        self.slabs_in_flight = max(body.tuning.epilogue_bytes_in_flight // max(slab_bytes, 1), 1)
 
     def _top(self, slab: int) -> Val:
         b = self.builder
@@ -109,19 +112,6 @@ class Epilogue:
         slabs = (Accumulators(cores, self._top(slab), WARPGROUP) for slab in range(self.schedule.slabs))
         return [[value for element in range(0, count, 2) for value in pair(each, element)] for each in slabs]
 
-    def prefetch(self) -> None:
-        """Brings what the body will read of other matrices into L2. Too few threads run it to hide a longer delay."""
-        b, problem, lane = self.builder, self.problem, self.staging.lane
-        slab = b.arith("minui", b.arith("divui", lane, WARP_ROWS), self.schedule.slabs - 1)
-        row = b.arith("addi", b.arith("muli", slab, TILE), b.arith("remui", lane, WARP_ROWS))
-        for load in (term for term in problem.body.accesses if term.op == "load" and not term.args):
-            axes = expr.symbols(load.data.offset)
-            if axes >= problem.body.axes.keys():
-                point = self._row_at(b.arith("addi", self._warp_top(0), row))[0]
-                for piece in range(0, self.schedule.width // PIECE, _LINE_BYTES // PIECE // load.dtype.itemsize):
-                    offset = self.emitter.offset(load, point | self._piece_at(piece)[0])
-                    self.cores.prefetch(self.cores.address(load.data.buffer, offset))
-
     def finish(self, sums: Sequence[Sequence[Val]]) -> None:
         b, cores, reductions = self.builder, self.cores, self.work.reductions
         words = [list(map(cores.pack, slab[::2], slab[1::2])) for slab in sums]
@@ -155,12 +145,14 @@ class Epilogue:
         column, has_column = self._piece_at(b.arith("addi", b.arith("muli", panel, self.sharing), own))
         column[list(column)[-1]] += self.indices.lane(PIECE)
         state, after = self.row.start(self.work.reductions, PIECE), list[Val]()
-        for slab, of_slab in enumerate(words):
-            rows = [self._own_row(first) for first in range(0, WARP_ROWS, WARP // self.sharing)]
-            places = (self._row_at(b.arith("addi", self._warp_top(slab), row)) for row in rows)
-            steps = [Step(point | column, PIECE, b.both(has_row, has_column)) for point, has_row in places]
-            emitter.prefetch([*self.work.reductions, *(store.term for store in self.work.stores)], steps)
-            self._stage(of_slab, panel)
+        rows = [self._own_row(first) for first in range(0, WARP_ROWS, WARP // self.sharing)]
+        tops = (self._warp_top(slab) for slab in range(len(words)))
+        places = [[self._row_at(b.arith("addi", top, row)) for row in rows] for top in tops]
+        slabs = [[Step(at | column, PIECE, b.both(has_row, has_column)) for at, has_row in each] for each in places]
+        for slab, steps in enumerate(slabs):
+            ahead = [step for each in slabs[slab : slab + self.slabs_in_flight] for step in each]
+            emitter.prefetch([*self.work.reductions, *(store.term for store in self.work.stores)], ahead)
+            self._stage(words[slab], panel)
             for row, step in zip(rows, steps):
                 for part, term in enumerate(self.problem.parts):
                     emitter.bind(term, step.point, self.staging.read(row, b.arith("addi", own, part * self.sharing)))

@@ -162,14 +162,10 @@ class Pipeline:
             sums = cores.start_dots(
                 sums, schedule.slabs, left, right, [each.is_transposed for each in self.pairs[pair]]
             )
-            if schedule.problem.body.tuning.trial == 2 and pair == 0:
-                b.when(b.compare("eq", count, first), lambda: ends(tile).prefetch())
             cores.await_dots(1)
             b.when(b.compare("ne", count, first), lambda: self._release(b.arith("subi", count, 1)))
             return sums
 
-        if schedule.problem.body.tuning.trial == 1:
-            ends(tile).prefetch()
         sums, stop = [value for slab in ends(tile).begin() for value in slab], first
         if schedule.in_turns:
             cores.meet_team(b.arith("addi", self.team, 1), TEAMS * WARPGROUP, waits=True)

@@ -131,9 +131,11 @@ class Schedule:
         busy = waves * max(multiplying, finishing) + finishing if self.in_turns else waves * (multiplying + finishing)
         operands = [*(each for pair in problem.pairs for each in pair), *filter(None, [problem.summand])]
         read = sum(expr.example(expr.product(n for n, step in zip(x.sizes, x.strides) if step != 0)) for x in operands)
-        moving = (read * problem.dtype.itemsize + cost.traffic(body)) / processor.bytes_per_second
+        moving = (
+            read * problem.dtype.itemsize + tuning.epilogue_slowdown * cost.traffic(body)
+        ) / processor.bytes_per_second
         launches = 1 + bool(body.reductions)
-        return launches * processor.launch_seconds + tuning.matmul_ramp_seconds + max(busy, moving)
+        return launches * processor.launch_seconds + tuning.tile_ramp_seconds + max(busy, moving)
 
 
 def candidates(problem: Problem) -> Iterator[Schedule]:
