@@ -125,6 +125,8 @@ class Tuning:
     # --- Loop kernels on CUDA: `kernels` ---
     # Vectors are used if this share of the contiguous traffic is aligned for them. The rest moves element by element.
     min_aligned_share: float = 0.8
+    # Along a shorter axis that vectors do not divide, as a group's ten channels are, a kernel takes twice as long.
+    min_unaligned_run: int = 64
     # Elements of a row that one thread keeps in registers, summed over the tensors that it holds.
     register_elements: int = 16
     max_register_steps: int = 8

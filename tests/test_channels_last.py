@@ -85,3 +85,14 @@ def test_a_bias_joins_the_kernels_next_to_its_convolution(name, device):
     calls = [node for node in observed.nodes() if node.target in facts.CONVOLUTIONS]
     biased = [node for node in calls if node.arg("bias") or node.arg("output_mask", [False])[-1]]
     assert len(biased) == (0 if fires else 2)
+
+
+def test_a_group_norm_between_convolutions_transposes_nothing(device):
+    def fn(x, first, second, scale):
+        hidden = F.group_norm(F.conv2d(x, first, padding=1), 2, scale, scale)
+        return F.conv2d(F.silu(hidden), second, padding=1).sum((2, 3))
+
+    with every_rewrite():
+        observed = check(fn, arguments(device, torch.float16), tolerance=TOLERANCE, fuse_single_ops=True)
+    images = (each.layout for node in observed.nodes() for each in node.results if each.layout and not node.is_view)
+    assert {each.order[-1] for each in images if each.sizes == (2, 8, 8, 8) and each.dtype.is_floating_point} == {1}

@@ -204,3 +204,9 @@ def test_a_large_embedding_gets_no_float32_table_to_scatter_into(dtype, is_tied,
     observed = check(fn, make_args, tolerance=1e-4 if dtype == torch.float32 else 5e-2)
     updates = [op for node in observed.nodes("backward") for op in (node.body.nodes if node.body else [node])]
     assert {op.result.layout.sizes for op in updates if op.target == "fusecut.update"} == {(200,), (10, 16)}
+
+
+@pytest.mark.parametrize("index", [slice(None, None, 2), slice(1, None, 2), slice(2, -3, 3), slice(-4, None, 5)])
+def test_the_gradient_of_every_nth_element_needs_no_scatter(index, device):
+    observed = check(lambda x: x[:, index].sin() * 2, lambda: [noise(device, 4, 11, grad=True)])
+    assert [node.target for node in observed.nodes("backward") if not node.is_view] == ["fusecut.group"]

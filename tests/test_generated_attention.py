@@ -377,3 +377,14 @@ def test_the_kernels_assemble(instruction, size, fn, monkeypatch):
             if shutil.which("ptxas"):
                 command = ["ptxas", "-arch=sm_90a", "-o", "/dev/null", "-"]
                 subprocess.run(command, input=ptx, check=True)
+
+
+def test_a_bias_gathered_from_a_table_for_each_query_is_made_once(cores):
+    def fn(q, k, v):
+        n = torch.arange(q.shape[-2], device=q.device)
+        bias = (q @ k[..., :9, :].mT).gather(-1, (n[:, None] - n).clamp(-4, 4).add(4).expand(1, 1, -1, -1))
+        return ((q @ k.mT + bias) / 4).softmax(-1) @ v
+
+    observed = check(fn, lambda: matrices(cores), tolerance=5e-2)
+    inside = (op for node in observed.nodes() if node.target == "fusecut.attention" for op in node.body.nodes)
+    assert stores_no_scores(observed) and all(op.target != torch.ops.aten.gather.default for op in inside)

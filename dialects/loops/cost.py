@@ -51,5 +51,8 @@ def kernel_seconds(body: Body) -> float:
         together = 1 if body.vector_axis in body.reduced else 32
         moved *= 2 if moved / rows * together > 4 * processor.cache_bytes else 1
         busy = max(min(1.0, rows / together / processor.rows_to_fill), 1 / processor.rows_to_fill)
+    run = expr.example(body.axes[body.vector_axis]) if body.vector_axis else 0
+    if processor.has_thread_blocks and run % 4 and run < body.tuning.min_unaligned_run:
+        moved *= 2
     seconds = max(moved / processor.bytes_per_second, instructions(body) / processor.scalar_rate)
     return processor.launch_seconds + seconds / busy

@@ -20,7 +20,7 @@ WORTHWHILE_ALONE = frozenset(overloads("logsumexp.default native_dropout.default
 
 # Outside PyTorch's core set of decompositions, but bound by memory like the rest.
 _ALSO = """
-    native_group_norm linalg_vector_norm repeat tril triu avg_pool1d upsample_nearest1d
+    linalg_vector_norm repeat tril triu avg_pool1d upsample_nearest1d
     upsample_nearest2d upsample_nearest3d _upsample_nearest_exact2d reflection_pad1d reflection_pad2d replication_pad1d
     replication_pad2d aminmax glu elu
 """

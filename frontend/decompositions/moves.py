@@ -29,10 +29,11 @@ def _padded(x: Tensor, dim: int, before: int, size: int) -> Tensor:
 
 @rule("slice_backward.default")
 def slice_backward(grad: Tensor, sizes: list[int], dim: int, start: int, end: int, step: int) -> Tensor:
-    if step != 1:
-        return torch.slice_scatter(grad.new_zeros(sizes), grad, dim, start, end, step)
+    dim %= len(sizes)
+    if step != 1:  # zeros follow each element, and the last of them may be cut off again
+        grad = _padded(grad.unsqueeze(dim + 1), dim + 1, 0, step).flatten(dim, dim + 1)
     start = max(start + sizes[dim], 0) if start < 0 else start
-    return _padded(grad, dim % len(sizes), start, sizes[dim])
+    return _padded(grad, dim, start, sizes[dim])
 
 
 @rule("select_backward.default")

@@ -1,4 +1,4 @@
-"""Layer, RMS and batch normalization."""
+"""Layer, RMS, batch and group normalization."""
 
 from __future__ import annotations
 
@@ -144,24 +144,42 @@ def batch_norm_backward(
     return [each if is_wanted else None for each, is_wanted in zip(grads, wanted)]
 
 
+def _places(x: Tensor) -> list[int]:
+    return list(range(2, x.dim()))
+
+
+def _for_each_channel(x: Tensor, values: Tensor, sizes: tuple[int, ...]) -> Tensor:
+    """From [samples, groups, 1] to a shape that broadcasts to x's."""
+    return values.expand(sizes).reshape([*x.shape[:2], *[1] * (x.dim() - 2)])
+
+
+@rule("native_group_norm.default")
+def group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, *rest: Any) -> Any:
+    """A group's moments follow from its channels'. So x needs no view, and its channels may be innermost."""
+    samples, channels, _, groups, eps = rest
+    x, sizes = widened(x), (samples, groups, channels // groups)
+    means, variances = moments(x, _places(x)) if x.dim() > 2 else (x, torch.zeros_like(x))
+    mean, between = moments(means.reshape(sizes), [2])
+    rstd = (between + variances.reshape(sizes).mean(2, keepdim=True) + eps).rsqrt()
+    centered = x - _for_each_channel(x, mean, sizes)
+    scale = _affine(_for_each_channel(x, rstd, sizes), _per_channel(x, weight))
+    return _affine(centered, scale, _per_channel(x, bias)), mean[..., 0], rstd[..., 0]
+
+
 @rule("native_group_norm_backward.default")
 def group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, rstd: Tensor, weight: Tensor | None, *rest: Any) -> Any:
     """One pass sums each sample's channels. From that follow the weights' gradients, and three factors for x's."""
     samples, channels, places, groups, wanted = rest
     grad, x, sizes = widened(grad), widened(x), (samples, groups, channels // groups)
-    plain, with_x = (each.reshape(samples, channels, places).sum(2).view(sizes) for each in (grad, grad * x))
+    plain, with_x = (_sum(each, _places(x)).reshape(sizes) for each in (grad, grad * x))
     mean, rstd = (widened(each).view(samples, groups, 1) for each in (mean, rstd))
     scale, weighted = None if weight is None else weight.view(sizes[1:]), (with_x - plain * mean) * rstd
     shift, slope = (
         _affine(each, scale).sum(2, keepdim=True) * rstd / (sizes[2] * places) for each in (plain, weighted)
     )
-    grad, rows = (each.reshape(*sizes, places) for each in (grad, x))
     of_grad, of_x, constant = (
-        each[..., None] for each in (_affine(rstd, scale), slope * rstd, slope * rstd * mean - shift)
+        _for_each_channel(x, each, sizes) for each in (rstd, slope * rstd, slope * rstd * mean - shift)
     )
-    grads = (
-        (grad * of_grad - rows * of_x + constant).reshape(x.shape),
-        weighted.sum(0).flatten(),
-        plain.sum(0).flatten(),
-    )
+    of_grad = _affine(of_grad, _per_channel(x, weight))
+    grads = grad * of_grad - x * of_x + constant, weighted.sum(0).flatten(), plain.sum(0).flatten()
     return [each if is_wanted else None for each, is_wanted in zip(grads, wanted)]

@@ -6,8 +6,8 @@
 
 Forward, the queries' gradient, and those of keys and values become one op each, with a copy of the score function.
 Without tensor-core kernels there are no marks, and backward is one op. A tensor that spans both queries and keys is
-computed inside, if its op is pointwise or a gather. Layers with the same mask share its marks. Steps that cannot be
-joined stay, and run on whole matrices.
+computed inside, if its op is pointwise or a gather from a small table. Layers with the same mask share its marks.
+Steps that cannot be joined stay, and run on whole matrices.
 """
 
 from __future__ import annotations
@@ -52,6 +52,11 @@ def _can_inline(node: Node) -> bool:
     return facts.kind_of(node) in (Kind.POINTWISE, Kind.GATHER) and facts.why_not_fusable(node) is None
 
 
+def _gathers_from_as_much(node: Node) -> bool:
+    table = node.args[0].root if node.target == aten.gather.default else None
+    return table is not None and table.layout.rank > 2 and table.layout.sizes[:-1] == node.result.layout.sizes[:-1]
+
+
 class _Former:
     def __init__(self, builder: Builder, target: Target) -> None:
         self.builder, self.target = builder, target
@@ -60,7 +65,14 @@ class _Former:
         self.follows: dict[Value, Node] = {}
         # Constants and positions, which cost less to compute than to load.
         self.free: set[Value] = set()
+        # Biases gathered from a table with a row for each query, and what follows from those. Computed inside, they
+        # would spare no memory and take ten times as long as a dense bias.
+        self.gathered: set[Value] = set()
         for node in builder.nodes:
+            if _can_inline(node) and (
+                _gathers_from_as_much(node) or any(x.root in self.gathered for x in node.operands)
+            ):
+                self.gathered.add(node.result)
             found = [self.follows[operand] for operand in node.operands if operand in self.follows]
             if node.target in (ops.SCORES, ops.SCORE_GRADIENT):
                 self.follows[node.result] = node
@@ -105,8 +117,8 @@ class _Former:
         assert root.node is not None
         if root in self.follows and not _can_inline(root.node):
             raise Unfusable(f"`{root.node.name}` cannot run inside a kernel")
-        spans_both = {QUERY, KEY} <= expr.symbols(offset)
-        return root in self.follows or root in self.free or (spans_both and _can_inline(root.node))
+        spans_both, stays = {QUERY, KEY} <= expr.symbols(offset), root in self.gathered
+        return root in self.follows or root in self.free or (spans_both and _can_inline(root.node) and not stays)
 
     def form(self, steps: list[Node]) -> None:
         source = self.follows.get(steps[0].arg("gradient"), steps[0])
