@@ -67,6 +67,11 @@ class Builder:
             found += self.reads(user.result) if user.is_view else [(user, root)]
         return found
 
+    def views(self, value: Value) -> list[Node]:
+        """Those of a value, each before its own."""
+        views = [user for user in self.users.get(value, ()) if user.is_view]
+        return [each for view in views for each in (view, *self.views(view.result))]
+
     def add_argument(self, value: Value) -> Value:
         value.node = None
         self.function.args.append(value)

@@ -24,6 +24,10 @@ def is_of_matrices(node: Node | None) -> bool:
     return node is not None and node.target == graph.MATMUL and node.result.layout.rank == 2
 
 
+def operations(node: Node) -> Size:
+    return 2 * node.result.layout.numel * node.args[0].layout.sizes[-1]
+
+
 def as_aten(node: Node) -> tuple[Any, list[Any]]:
     """The overload that computes it, and that one's arguments."""
     (left, right, summand), dtype = node.args, node.result.layout.dtype

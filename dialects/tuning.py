@@ -69,7 +69,7 @@ class Tuning:
     # With fewer rows for each of a trained weight's columns, the sum of its gradients takes more than chunks save.
     min_rows_per_column: int = 3
     # The first batch must let this share of the rows be skipped for having no label, and a whole chunk of logits.
-    min_skipped_share: float = 0.25
+    min_unlabelled_share: float = 0.25
     # The labelled rows are filled up to a multiple of a matmul's tile, so that sizes repeat.
     labelled_row_multiple: int = 128
     # No chunk of columns is smaller, so that its matmuls fill a GPU.
@@ -80,6 +80,24 @@ class Tuning:
     # A matmul that widens more than this is no MLP's, and a smaller result is not worth cutting up.
     max_mlp_widening: int = 32
     min_chunked_activation_bytes: int = 16 * MIB
+
+    # --- Live rows: `jobs`, of which `chat` has padding ---
+    # Backward skips its dead rows where that saves this long and this share of a step, which pays for the wait for
+    # their number and for the gathers. It does not count them where it would not pay with this share of them dead.
+    min_skipped_seconds: float = 1e-3
+    min_skipped_share: float = 0.06
+    max_dead_share: float = 0.75
+    # A step takes this many times as long as its matmuls, and the host this long for each op without a CUDA graph.
+    step_to_matmuls: float = 1.3
+    host_seconds_per_op: float = 30e-6
+    # Batches without padding are counted ever more rarely, down to once in this many calls.
+    max_calls_uncounted: int = 64
+    # The live rows are filled up to a multiple of a matmul's tile, so that sizes repeat.
+    live_row_multiple: int = 128
+    # A gradient with more elements in a row is not followed further, in search of a mask, before its rows are counted.
+    max_narrow_row: int = 8
+    # Each of attention's masks takes three passes over all pairs of a query and a key.
+    max_live_masks: int = 4
 
     # --- Other passes: `jobs`, of which `experts` sorts and `convnext` has grouped convolutions ---
     # Grouped convolutions gained from channels-last with small windows, and lost an eighth with one of 128 elements.

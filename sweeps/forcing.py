@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from functools import cache
 
@@ -40,3 +40,8 @@ def every_rewrite(chunk_bytes: int = 4096) -> Iterator[None]:
     chunks = tuned(row_chunk_bytes=chunk_bytes, column_chunk_bytes=chunk_bytes, min_rows_per_column=0)
     with assuming(FORCED), chunks, tuned(min_accumulated_bytes=0, min_added_gradient_bytes=0, min_overwritten_bytes=0):
         yield
+
+
+def skipping_dead_rows() -> AbstractContextManager[None]:
+    """A backward that is compiled in the block runs on its live rows wherever it can, whether or not that pays."""
+    return tuned(min_skipped_seconds=-1.0, min_skipped_share=-1e9, host_seconds_per_op=0.0, live_row_multiple=4)

@@ -57,7 +57,7 @@ class Program:
             if value.layout and (value.layout.is_cuda or not _may_be_a_seed(value, touching))
         }
 
-    @property
+    @cached_property
     def uses_a_gpu(self) -> bool:
         return any(device.type == "cuda" for device in self._devices)
 

@@ -90,6 +90,10 @@ def _tiles(scores: Tensor, marks: Sequence[int], peaks: Sequence[int]) -> tuple[
     return scores.new_full(marks, PARTIAL, dtype=torch.uint8), scores.new_zeros(peaks)
 
 
+def _seen(scores: Tensor, queries: Tensor, peaks: Sequence[int]) -> tuple[Tensor, Tensor]:
+    return queries.new_ones(scores.shape[0], scores.shape[3]), scores.new_zeros(peaks)
+
+
 def _unknown_scores(size: Sequence[int], device: torch.device) -> Tensor:
     return torch.zeros(size, dtype=torch.float32, device=device)
 
@@ -140,10 +144,12 @@ VALUE_GRADIENT = _define(
 )
 # A mark for each tile that holds whatever `unknown_scores` are, and scratch memory. PARTIAL is true of any tile.
 TILES = _define("tiles", "(Tensor scores, SymInt[] marks, SymInt[] peaks) -> (Tensor, Tensor)", _tiles, _tiles)
+# For each key, whether one of the flagged queries may give it weight, and scratch memory. True is safe for any key.
+SEEN = _define("seen", "(Tensor scores, Tensor queries, SymInt[] peaks) -> (Tensor, Tensor)", _seen, _seen)
 UNKNOWN_SCORES = _define("unknown_scores", "(SymInt[] size, Device device) -> Tensor", _unknown_scores, _unknown_scores)
 
-STEPS = (SCORES, ATTEND, SCORE_GRADIENT, QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT, TILES, UNKNOWN_SCORES)
+STEPS = (SCORES, ATTEND, SCORE_GRADIENT, QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT, TILES, SEEN, UNKNOWN_SCORES)
 # The arguments that a kernel takes in tiles, with any strides that keep their rows aligned.
 MATRICES = ("query", "key", "value", "grad")
 # Those that it takes whole, and not through views.
-OPERANDS = (*MATRICES, "rows", "seed")
+OPERANDS = (*MATRICES, "rows", "seed", "queries")

@@ -29,6 +29,7 @@ from fusecut.dialects.scalar.terms import Term
 _RESULTS = {
     ops.ATTEND: ("output", "statistics"),
     ops.TILES: ("marks", "peaks"),
+    ops.SEEN: ("seen", "peaks"),
     ops.QUERY_GRADIENT: ("query_gradient",),
     ops.KEY_GRADIENT: ("key_gradient",),
     ops.VALUE_GRADIENT: ("value_gradient",),

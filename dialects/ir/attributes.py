@@ -112,6 +112,10 @@ FORWARD_OUTPUTS = _declare("forward_outputs", int, on=(ON_FUNCTION,))
 SAVED_TENSORS = _declare("saved_tensors", int, on=(ON_FUNCTION,))
 # Into how many chunks of rows `tile` is to cut the function's MLPs.
 ROW_CHUNKS = _declare("row_chunks", int, on=(ON_FUNCTION,))
+# Which half of a backward that skips rows `tile` is to make of the function.
+LIVE_ROWS = _declare("live_rows", str, on=(ON_FUNCTION,), choices=("count", "skip"))
+# On the first half: for each set of rows, the floating-point operations of the matmuls that run on it, at all rows.
+SKIPPABLE = _declare("skippable", str, on=(ON_FUNCTION,))
 # What passes have left alone and why, as JSON.
 REFUSALS = _declare("refusals", str, on=(ON_FUNCTION,))
 

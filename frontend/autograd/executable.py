@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from fusecut.codegen.host.program import build_programs
+from fusecut.codegen.host.program import Program, build_programs
 from fusecut.codegen.host.replay import Demands, replayed
 from fusecut.dialects import facts
 from fusecut.dialects.ir import attributes as attr, graph, signature
@@ -18,7 +18,7 @@ from fusecut.dialects.ir.graph import Module, Value
 from fusecut.dialects.mlir import bytecode
 from fusecut.dialects.mlir.context import compiling
 from fusecut.frontend import progress, record
-from fusecut.frontend.autograd import batched
+from fusecut.frontend.autograd import batched, skipping
 from fusecut.frontend.cache import store
 from fusecut.frontend.cache.key import key_of_ir
 from fusecut.frontend.errors import NotCached
@@ -34,7 +34,7 @@ from fusecut.pipelines.pipeline import AFTER_THE_CUT, UP_TO_THE_CUT, PassRunner,
 class Optimized:
     """What the passes make of a graph, as plain data."""
 
-    # MLIR's bytecode: the final IR, and the IR just after the cut if other tangents can need another backward.
+    # MLIR's bytecode: the final IR, and that just after the cut if absent tangents or dead rows can change backward.
     final: bytes
     cut: bytes | None
     # What the IR refers to by number.
@@ -72,7 +72,8 @@ def optimize(prepared: Optimized, mlir_module: Any, dump: Dump) -> tuple[Optimiz
     runner = PassRunner(mlir_module, dump)
     progress.stage("choosing what to save")
     runner.run_at_once(UP_TO_THE_CUT)
-    cut = bytecode.of(mlir_module) if prepared.omits_tangents and prepared.tangents > 1 else None
+    varies = (prepared.omits_tangents and prepared.tangents > 1) or skipping.may_pay(runner.module)
+    cut = bytecode.of(mlir_module) if varies else None
     progress.stage("fusing")
     final = runner.run_at_once(AFTER_THE_CUT)
     return replace(prepared, final=bytecode.of(mlir_module), cut=cut), final
@@ -93,9 +94,11 @@ class Executable:
         self.compiled = self._build(final, dump)
         record.compiled(self.compiled)
         programs = self.compiled.programs
-        self.forward = programs["forward"].run
+        self.forward, self.options = programs["forward"].run, Options.from_attributes(final.options)
+        self.skips = bool(optimized.cut) and skipping.may_pay(final) and skipping.LIVE_ROWS not in self.options.without
         if "backward" in programs:
             self.specialized = {optimized.absent: programs["backward"]}
+            self.skipping: dict[tuple[int, ...], skipping.Skipping] = {}
             self._unreplayed = self._specialized_backward if optimized.cut else programs["backward"].run
             self._backward = self._unreplayed
 
@@ -114,30 +117,46 @@ class Executable:
             # A later graph had no gradient for any result, and eager would not have come here.
             return [None] * len(self.compiled.programs["backward"].graph.outputs)
         del tangents  # backward frees each after its last use
-        gradients = self._backward(args)
+        gradients = self._skipping(args)(args) if self.skips else None
+        gradients = self._backward(args) if gradients is None else gradients
         options, self._until_backward = self._until_backward, None
         if options and len(self.specialized) > 1:  # nothing has been captured yet
             self._replay(options)
         return gradients
 
-    def _specialized_backward(self, args: list[Any]) -> list[Any]:
-        absent = tuple(number for number, tangent in enumerate(args[-self.tangents :]) if tangent is None)
-        if absent not in self.specialized:
-            dump = self.dump.branch(len(UP_TO_THE_CUT), UP_TO_THE_CUT[-1])
-            self.specialized[absent] = program = self._build(self._without(absent, dump), dump).programs["backward"]
-            self.compiled.module.functions["backward"], self.compiled.programs["backward"] = program.graph, program
-        return self.specialized[absent].run(args)
+    def _absent(self, args: list[Any]) -> tuple[int, ...]:
+        return tuple(number for number, tangent in enumerate(args[len(args) - self.tangents :]) if tangent is None)
 
-    def _without(self, absent: tuple[int, ...], dump: Dump) -> Module:
-        """The final IR of backward for other absent tangents. The cut's own hash names it in the cache."""
+    def _specialized(self, absent: tuple[int, ...]) -> Program:
+        if absent not in self.specialized:
+            self.specialized[absent] = program = self._other_backward(absent)
+            self.compiled.module.functions["backward"], self.compiled.programs["backward"] = program.graph, program
+        return self.specialized[absent]
+
+    def _specialized_backward(self, args: list[Any]) -> list[Any]:
+        return self._specialized(self._absent(args)).run(args)
+
+    def _skipping(self, args: list[Any]) -> skipping.Skipping:
+        if (absent := self._absent(args)) not in self.skipping:
+            halves, budget = partial(self._other_backward, absent), self.options.memory_budget
+            self.skipping[absent] = skipping.Skipping(self.compiled.module, self._specialized(absent), halves, budget)
+        return self.skipping[absent]
+
+    def _other_backward(self, absent: tuple[int, ...], half: str | None = None) -> Program:
+        dump = self.dump.branch(len(UP_TO_THE_CUT), UP_TO_THE_CUT[-1])
+        return self._build(self._final(absent, half, dump), dump).programs["backward"]
+
+    def _final(self, absent: tuple[int, ...], half: str | None, dump: Dump) -> Module:
+        """The IR of backward for other absent tangents, or of a half of it. The cut's hash names it in the cache."""
         assert self.optimized.cut
-        key = None if dump.folder else key_of_ir(self.optimized.cut, absent)
+        key = None if dump.folder else key_of_ir(self.optimized.cut, (absent, half))
         if key and (stored := store.read(key)):
             return bytecode.parse(stored)
         cut = bytecode.parse(self.optimized.cut)
         with compiling(), unset_fake_temporarily():
-            module = regions.finish({"backward": cut.functions["backward"]}, cut)
-            _mark_absent(signature.tangents(module.functions["backward"]), absent)
+            module = regions.finish({"backward": (backward := cut.functions["backward"])}, cut)
+            _mark_absent(signature.tangents(backward), absent)
+            backward.attrs |= {attr.LIVE_ROWS: half} if half else {}
             final = (runner := PassRunner(to_mlir(module), dump)).run_at_once(AFTER_THE_CUT)
             if key:
                 with suppress(NotCached):

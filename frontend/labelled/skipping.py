@@ -45,7 +45,10 @@ def split(gm: fx.GraphModule, inputs: Sequence[Any], tuning: Tuning) -> Split | 
     given = labels([hint(each) for each in inputs])
     total, kept = len(given), int((given != labels.ignored).sum())
     logits = example(argument(loss, 0, "input"))
-    if total - kept < tuning.min_skipped_share * total or (total - kept) * _row_bytes(logits) < tuning.row_chunk_bytes:
+    if (
+        total - kept < tuning.min_unlabelled_share * total
+        or (total - kept) * _row_bytes(logits) < tuning.row_chunk_bytes
+    ):
         return None
     try:
         return Split(gm, head_of(loss, effects), labels, tuning)

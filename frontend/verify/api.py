@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fusecut.frontend import record
+from fusecut.frontend.autograd.skipping import LIVE_ROWS
 from fusecut.frontend.backend import compile_graph
 from fusecut.frontend.labelled.skipping import SKIP_ROWS
 from fusecut.frontend.layers.calls import LAYERS
@@ -154,7 +155,7 @@ class _Check:
         """Halves the list of optional steps, so that a model is compiled a few times and not once for each."""
         if found.replayed and not self.trial(replace(options, cuda_graphs=False)).differences:
             return _CUDA_GRAPHS
-        steps = (SKIP_ROWS, *rewrites.OPTIONAL, LAYERS, *passes.OPTIONAL)
+        steps = (SKIP_ROWS, LIVE_ROWS, *rewrites.OPTIONAL, LAYERS, *passes.OPTIONAL)
 
         @cache
         def cures(without: tuple[str, ...]) -> bool:

@@ -53,8 +53,10 @@ def _can_inline(node: Node) -> bool:
 
 
 def _gathers_from_as_much(node: Node) -> bool:
-    table = node.args[0].root if node.target == aten.gather.default else None
-    return table is not None and table.layout.rank > 2 and table.layout.sizes[:-1] == node.result.layout.sizes[:-1]
+    if node.target != aten.gather.default or node.result.layout.rank < 2:
+        return False
+    rows, table = expr.product(node.result.layout.sizes[:-1]), node.args[0]
+    return expr.example(table.root.layout.numel) >= expr.example(rows * table.layout.sizes[-1])
 
 
 class _Former:

@@ -5,7 +5,7 @@
                                                         %y = torch.aten.cat [%y0, %y1]
 
 It knows ops only by their axes, and sums over the axis in float32. On the joint function it cuts output layers with
-their losses. It runs again after the cut for the two policies that depend on what is saved and on absent tangents.
+their losses. It runs again after the cut for the policies that depend on what is saved and on absent tangents.
 """
 
 from __future__ import annotations
@@ -14,10 +14,13 @@ from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir.graph import Module
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.tiling import activations, columns, losses
+from fusecut.pipelines.tiling.live import live
 
 
 def run(module: Module, options: Options) -> None:
     for name, function in module.functions.items():
+        if half := function.attrs.pop(attr.LIVE_ROWS, None):
+            live.run(function, half, module.tuning)
         if chunks := function.attrs.pop(attr.ROW_CHUNKS, 0):
             activations.run(function, chunks, module.tuning)
         if name == "backward" and module.target.has_generator:

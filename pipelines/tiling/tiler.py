@@ -63,14 +63,10 @@ class Tiler:
             self.node = step.node
             self.builder.replace(self.node.result, self.total(step) if step.is_folded else self.joined(step))
         for node in reversed(self.region.steps):
-            for view in reversed(self._views(node.result)):
+            for view in reversed(self.builder.views(node.result)):
                 self.builder.erase_if_unused(view)
             self.builder.erase_if_unused(node)
         self.builder.restore_order()
-
-    def _views(self, value: Value) -> list[Node]:
-        views = [user for user in self.builder.users.get(value, ()) if user.is_view]
-        return [each for view in views for each in (view, *self._views(view.result))]
 
     def count(self, length: Size) -> Size:
         """The positions that the chunk at hand has of an axis of this length."""

@@ -50,23 +50,22 @@ class AttentionBackend(Backend):
 
     def workspace(self, node: Node, target: Target) -> int:
         problem = _problem(node.body)
-        return 0 if "marks" in problem.named else blocked.workspace(problem, target.tuning)
+        return 0 if problem.named.keys() & {"marks", "peaks"} else blocked.workspace(problem, target.tuning)
 
     def generate(self, node: Node, target: Target, fallback: Callable[[], Callable[..., Any]]) -> Launchable:
         body = node.body
         assert body is not None
         key, problem = (structure(body), target), _problem(body)
-        if "marks" not in problem.named:
-            loop = shared_variants.get(
-                key, lambda: LoopVariants(f"{_name(problem)}_block", [blocked.body(problem, target)])
-            )
-            return blocked.Blocked(node, problem, loop, fallback)
-        if "peaks" not in problem.named:
+        if "peaks" in problem.named:
+            loops = {f"fusecut_attention_{name}": loop for name, loop in marks.bodies(problem, target).items()}
+            variants = (shared_variants.get((*key, n), partial(LoopVariants, n, [loop])) for n, loop in loops.items())
+            return _InTurn([Kernel.of(node, each, fallback) for each in variants])
+        if "marks" in problem.named:
             return AligningKernel.of(node, shared_variants.get(key, lambda: _TiledVariants(problem, target)), fallback)
-        loops = marks.bodies(problem, target)
-        names = ["fusecut_attention_peaks", "fusecut_attention_marks"][-len(loops) :]
-        variants = (shared_variants.get((*key, n), partial(LoopVariants, n, [loop])) for n, loop in zip(names, loops))
-        return _InTurn([Kernel.of(node, each, fallback) for each in variants])
+        loop = shared_variants.get(
+            key, lambda: LoopVariants(f"{_name(problem)}_block", [blocked.body(problem, target)])
+        )
+        return blocked.Blocked(node, problem, loop, fallback)
 
 
 class _TiledVariants(Variants):

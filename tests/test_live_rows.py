@@ -1,0 +1,250 @@
+"""Backward runs on the rows that can change a gradient, and gives eager's gradients."""
+
+import copy
+from contextlib import nullcontext
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers as T
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+import fusecut
+from fusecut.frontend.autograd.skipping import LIVE_ROWS
+from sweeps.forcing import skipping_dead_rows
+from tests.simt_attention import emulated_tensor_cores
+from tests.support import observing
+
+pytestmark = pytest.mark.filterwarnings("error::fusecut.codegen.kernel.kernel.KernelWarning")
+BATCH, LENGTH, WIDTH, VOCABULARY = 4, 24, 32, 96
+LENGTHS = (5, 24, 9, 2)
+SMALL = {"hidden_size": WIDTH, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+DECODER = SMALL | {"vocab_size": VOCABULARY, "num_key_value_heads": 1, "use_cache": False}
+
+
+@pytest.fixture(autouse=True)
+def always():
+    with skipping_dead_rows():
+        yield
+
+
+def padding(device, lengths=LENGTHS, length=LENGTH):
+    return torch.arange(length, device=device) < torch.tensor(lengths, device=device)[:, None]
+
+
+def batch(device, mask, prompt=0):
+    ids = torch.randint(1, VOCABULARY, mask.shape, device=device)
+    labels = ids.masked_fill(~mask | (mask.cumsum(1) <= prompt), -100)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
+def backward(loss, inputs, **settings):
+    """The gradients, the operations of the library's matmuls outside attention, and whether rows were skipped."""
+    with observing() as observed, FlopCounterMode(display=False) as counter:
+        gradients = torch.autograd.grad(loss, inputs, allow_unused=True, **settings)
+    work = sum(count for op, count in counter.get_flop_counts()["Global"].items() if str(op) in ("aten.mm", "aten.addmm"))
+    return gradients, work, LIVE_ROWS in observed.launches
+
+
+def share_of_work(module, loss_of, compiled=None, inputs=(), tolerance=1e-4, **options):
+    """Compares one step with eager's. It gives the share of that one's backward matmuls that ran, or None for all."""
+    wanted = [*(each for each in module.parameters() if each.requires_grad), *inputs]
+    runs = []
+    for each in (compiled or fusecut.compile(module, fullgraph=True, **options), module):
+        torch.manual_seed(1)
+        runs.append((loss := loss_of(each), *backward(loss, wanted)))
+    (*ours, work, skipped), (*eager, all_work, _) = runs
+    torch.testing.assert_close(ours, eager, rtol=tolerance, atol=tolerance)
+    return work / all_work if skipped else None
+
+
+def llama(device, checkpoints=False, attention="sdpa", kind="Llama", **settings):
+    config = getattr(T, f"{kind}Config")(**DECODER, **settings, attn_implementation=attention)
+    model = getattr(T, f"{kind}ForCausalLM")(config).to(device)
+    if checkpoints:
+        model.gradient_checkpointing_enable()
+    return model
+
+
+MASKS = {
+    "right": lambda device: padding(device),
+    "left": lambda device: padding(device).flip(1),
+    "holes": lambda device: padding(device) & (torch.arange(LENGTH, device=device) % 5 != 3),
+}
+
+
+@pytest.mark.parametrize(("attention", "checkpoints"), [("sdpa", False), ("sdpa", True), ("eager", True)])
+def test_a_decoder_with_any_padding(attention, checkpoints, device):
+    model = llama(device, checkpoints, attention)
+    compiled = fusecut.compile(model)
+    for name, make in MASKS.items():
+        given = batch(device, make(device), prompt=1)
+        assert share_of_work(model, lambda fn, given=given: fn(**given).loss, compiled) < 0.7, name
+
+
+def test_generated_attention_with_checkpoints(device):
+    model, given = llama(device, True).bfloat16(), batch(device, padding(device, (70, 3, 20), 70), prompt=1)
+    with emulated_tensor_cores() if device == "cpu" else nullcontext():
+        assert share_of_work(model, lambda fn: fn(**given).loss, tolerance=1e-2) < 0.6
+
+
+def test_rows_after_the_last_label_need_no_mask(device):
+    model, given = llama(device), batch(device, padding(device))
+    del given["attention_mask"]
+    assert share_of_work(model, lambda fn: fn(**given).loss) < 0.6
+
+
+def test_a_window_whose_keys_see_further_ones(device):
+    model, given = llama(device, True, kind="Mistral", sliding_window=3), batch(device, padding(device), prompt=8)
+    assert share_of_work(model, lambda fn: fn(**given).loss) < 0.6
+
+
+def test_other_counts_and_lengths_compile_nothing(device):
+    model = llama(device, checkpoints=True)
+    compiled = fusecut.compile(model, dynamic=True)
+
+    def share(lengths, length, labels=None):
+        given = batch(device, padding(device, lengths, length))
+        given["labels"] = given["labels"] if labels is None else labels(given)
+        return share_of_work(model, lambda fn: fn(**given, num_items_in_batch=torch.tensor(7.0)).loss, compiled)
+
+    assert share((9, 9, 9), 10) > 0.8
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert share((2, 1, 1), 17) < 0.15
+        assert share((3, 5, 2), 13, labels=lambda given: given["input_ids"].clone()) > 0.8
+        assert share((3, 5, 2), 13, labels=lambda given: given["labels"] * 0 - 100) is None
+
+
+def test_an_encoder_whose_hidden_states_are_pooled_outside(device):
+    config = T.BertConfig(**SMALL, vocab_size=VOCABULARY, attention_probs_dropout_prob=0, hidden_dropout_prob=0)
+    model, mask = T.BertModel(config, add_pooling_layer=False).to(device), padding(device)
+    ids = torch.randint(VOCABULARY, mask.shape, device=device)
+
+    def pooled(fn):
+        return (fn(input_ids=ids, attention_mask=mask).last_hidden_state * mask[..., None]).sum(1).sin().sum()
+
+    assert share_of_work(model, pooled) < 0.5
+    assert share_of_work(model, lambda fn: fn(ids, mask).last_hidden_state.sin().sum()) == 1
+
+
+def test_a_classifier(device):
+    config = T.BertConfig(**SMALL, vocab_size=VOCABULARY)
+    model, given = T.BertForSequenceClassification(config).to(device).eval(), batch(device, padding(device))
+    given["labels"] = torch.tensor([0, 1, 1, 0], device=device)
+    assert share_of_work(model, lambda fn: fn(**given).loss) < 0.4
+
+
+def test_cross_attention(device):
+    sizes = {"d_model": WIDTH, "d_ff": 64, "d_kv": 16, "num_heads": 2, "num_layers": 1, "num_decoder_layers": 2}
+    config = T.T5Config(**sizes, vocab_size=VOCABULARY, decoder_start_token_id=0, use_cache=False)
+    model, given = (
+        T.T5ForConditionalGeneration(config).to(device).eval(),
+        batch(device, padding(device, (3, 6, 2, 6), 6)),
+    )
+    given["labels"] = batch(device, padding(device))["labels"]
+    assert share_of_work(model, lambda fn: fn(**given).loss) < 0.7
+
+
+def test_layers_that_are_compiled_one_by_one(device):
+    model, given = llama(device), batch(device, padding(device))
+    twin = copy.copy(model)
+    twin._modules = model._modules | {"model": (inner := copy.copy(model.model))}
+    inner._modules = inner._modules | {"layers": nn.ModuleList(map(fusecut.compile, inner.layers))}
+    assert share_of_work(model, lambda fn: fn(**given).loss, twin) < 0.65
+
+
+class Net(nn.Module):
+    def __init__(self, between, device):
+        super().__init__()
+        self.first, self.second = (nn.Linear(WIDTH, WIDTH, device=device) for _ in range(2))
+        self.between = between
+
+    def forward(self, x, mask):
+        hidden = self.between(self.first(x).tanh(), mask)
+        return (self.second(hidden).square() * mask[..., None]).sum() / 100
+
+
+def centred(x, mask):
+    return x - (x * mask[..., None]).sum(1, keepdim=True) / mask.sum(1)[:, None, None]
+
+
+ALONE = {
+    "norm": lambda x, mask: F.layer_norm(x, [WIDTH]),
+    "halves swapped": lambda x, mask: torch.cat(x.chunk(2, -1)[::-1], -1) * x,
+    "positions": lambda x, mask: x * torch.arange(LENGTH, device=x.device)[:, None].cos(),
+    "samples": lambda x, mask: x * mask.sum(1)[:, None, None].sin(),
+    "length first": lambda x, mask: x.transpose(0, 1).contiguous().sin().transpose(0, 1).contiguous(),
+    "checkpoint": lambda x, mask: checkpoint(lambda x: (x @ x.new_ones(WIDTH, WIDTH)).sin(), x, use_reentrant=False),
+}
+MIXING = {
+    "convolution": lambda x, mask: F.conv1d(x.mT, x.new_ones(WIDTH, 1, 3), padding=1, groups=WIDTH).mT.contiguous(),
+    "scan": lambda x, mask: x.flip(1).cumsum(1).flip(1),
+    "shift": lambda x, mask: x + x.roll(-1, 1),
+    "batch norm": lambda x, mask: F.batch_norm(x.flatten(0, 1), None, None, training=True).view_as(x),
+    "mean": lambda x, mask: x - x.mean(1, keepdim=True),
+    "masked mean": centred,
+    "balance": lambda x, mask: x * x.softmax(-1).mean((0, 1)).square().sum(),
+    "attention without a mask": lambda x, mask: F.scaled_dot_product_attention(*[x[:, None]] * 3)[:, 0],
+}
+
+
+@pytest.mark.parametrize("name", ALONE | MIXING)
+def test_only_ops_that_treat_rows_alone_skip_them(name, device):
+    net, mask = Net((ALONE | MIXING)[name], device), padding(device)
+    x = torch.randn(BATCH, LENGTH, WIDTH, device=device, requires_grad=True)
+    share = share_of_work(net, lambda fn: fn(x, mask), inputs=[x])
+    assert share < 0.45 if name in ALONE else 0.7 < share < 0.8
+
+
+def test_dead_rows_of_an_input_get_zeros_whatever_they_hold(device):
+    net, mask = Net(ALONE["norm"], device), padding(device)
+    clean = torch.randn(BATCH, LENGTH, WIDTH, device=device, requires_grad=True)
+    spoiled = clean.detach().masked_fill(~mask[..., None], torch.nan).requires_grad_()
+
+    def layers(x):
+        return net.second(net.first(x).tanh())
+
+    found = []
+    for fn, x in ((fusecut.compile(layers), spoiled), (layers, clean)):
+        found.append(torch.autograd.grad(fn(x), [x, *net.parameters()], mask[..., None].expand_as(x).float()))
+    torch.testing.assert_close(*found)
+
+
+def test_dropout_draws_what_it_would_with_all_rows(device, tune):
+    model, given = llama(device, True, attention_dropout=0.25), batch(device, padding(device))
+    model.model.layers[0].mlp.act_fn = nn.Dropout(0.5)
+    found = []
+    for seconds in (-1.0, 1e9):
+        tune(min_skipped_seconds=seconds)
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        found.append(backward(fusecut.compile(model)(**given).loss, list(model.parameters())))
+    assert [skipped for _, _, skipped in found] == [True, False]
+    torch.testing.assert_close(found[0][0], found[1][0], rtol=1e-4, atol=1e-5)
+
+
+def test_a_second_backward_with_other_tangents(device):
+    model, given = llama(device), batch(device, padding(device))
+    found = []
+    for fn in (fusecut.compile(model), model):
+        out = fn(**given, output_hidden_states=True)
+        losses = out.loss, out.logits[:, 0].sum(), out.loss + out.hidden_states[1].square().mean()
+        found.append([backward(loss, list(model.parameters()), retain_graph=True) for loss in losses])
+    for (ours, work, skipped), (eager, all_work, _), most in zip(*found, (0.6, 0.1, 1.0)):
+        torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
+        assert skipped and work < most * all_work
+
+
+def test_batches_without_padding_are_counted_ever_more_rarely(device, tune):
+    tune(min_skipped_share=0.05, max_calls_uncounted=2)
+    net, x = Net(ALONE["norm"], device), torch.randn(BATCH, LENGTH, WIDTH, device=device)
+    compiled, masks = fusecut.compile(net), [padding(device, [LENGTH] * BATCH)] * 4 + [padding(device)] * 4
+    skipped = [backward(compiled(x, mask), list(net.parameters()))[2] for mask in masks]
+    assert skipped == [False] * 6 + [True] * 2
+
+
+def test_a_budget_holds(device):
+    model, given = llama(device), batch(device, padding(device))
+    assert share_of_work(model, lambda fn: fn(**given).loss, memory_budget="1 MiB") < 0.6
