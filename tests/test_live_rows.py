@@ -25,7 +25,8 @@ DECODER = SMALL | {"vocab_size": VOCABULARY, "num_key_value_heads": 1, "use_cach
 
 
 @pytest.fixture(autouse=True)
-def always():
+def always(tune):
+    tune(min_blocked_scores=0)  # or small attention that is written out stays two matmuls, which mix rows
     with skipping_dead_rows():
         yield
 
@@ -44,7 +45,9 @@ def backward(loss, inputs, **settings):
     """The gradients, the operations of the library's matmuls outside attention, and whether rows were skipped."""
     with observing() as observed, FlopCounterMode(display=False) as counter:
         gradients = torch.autograd.grad(loss, inputs, allow_unused=True, **settings)
-    work = sum(count for op, count in counter.get_flop_counts()["Global"].items() if str(op) in ("aten.mm", "aten.addmm"))
+    work = sum(
+        count for op, count in counter.get_flop_counts()["Global"].items() if str(op) in ("aten.mm", "aten.addmm")
+    )
     return gradients, work, LIVE_ROWS in observed.launches
 
 

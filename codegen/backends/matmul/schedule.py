@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -123,7 +124,9 @@ class Schedule:
         processor, tuning = body.processor, body.tuning
         depth = sum(-(-expr.example(left.depth) // PANEL_COLUMNS) * PANEL_COLUMNS for left, _ in problem.pairs)
         rate = processor.matrix_rate * tuning.tile_rate / processor.multiprocessors
-        waves = -(-expr.example(self.tiles) // max(expr.example(self.clusters), 1))
+        waves = expr.example(self.tiles) / (processor.multiprocessors // CLUSTER)
+        # Where sizes vary, the last wave is half full in the mean.
+        waves = math.ceil(waves) if isinstance(self.tiles, int) else max(waves + 0.5, 1)
         multiplying = 2 * ROWS * (self.columns + tuning.tile_overhead_columns) * depth / rate
         elements = max(expr.example(problem.batches * problem.rows * problem.columns), 1)
         finishing = cost.instructions(body) / elements * ROWS * self.columns
