@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -20,6 +20,8 @@ class Compiled:
     programs: dict[str, Program]
     # How it came about: `loaded`, `stored` or why it is not cached, and the layers that were traced once.
     notes: dict[str, str] = field(default_factory=dict)
+    # Says which of backward's ops can skip dead rows. It takes a while.
+    dead_rows: Callable[[], str] = str
 
 
 @dataclass(eq=False)

@@ -44,4 +44,11 @@ def every_rewrite(chunk_bytes: int = 4096) -> Iterator[None]:
 
 def skipping_dead_rows() -> AbstractContextManager[None]:
     """A backward that is compiled in the block runs on its live rows wherever it can, whether or not that pays."""
-    return tuned(min_skipped_seconds=-1.0, min_skipped_share=-1e9, host_seconds_per_op=0.0, live_row_multiple=4)
+    always = {"min_skipped_seconds": -1.0, "min_skipped_share": -1e9, "host_seconds_per_op": 0.0}
+    # Small attention that is written out would stay two matmuls, which mix rows.
+    return tuned(**always, live_row_multiple=4, min_blocked_scores=0)
+
+
+def generating_matmuls() -> AbstractContextManager[None]:
+    """Each matmul that is compiled in the block takes an epilogue if a backend can run the two."""
+    return tuned(min_root_gain=-1.0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -13,7 +13,7 @@ import torch
 import fusecut
 from sweeps import runner, status_file
 from sweeps.architectures import ARCHITECTURES
-from sweeps.forcing import every_rewrite
+from sweeps.forcing import every_rewrite, skipping_dead_rows
 from sweeps.runner import FAILED, Result
 
 COMPILED, PARTLY, UNCOMPILED = "compiled", "partly compiled", "not compiled"
@@ -25,7 +25,9 @@ def check_model(name: str, device: str, dtype: str, forced: bool) -> Result:
     torch.manual_seed(0)
     model, batch = ARCHITECTURES[name]()
     model, batch = model.to(device).train(), {key: value.to(device) for key, value in batch.items()}
-    with every_rewrite() if forced else nullcontext(), torch.autocast(device, DTYPES[dtype], dtype != "float32"):
+    with torch.autocast(device, DTYPES[dtype], dtype != "float32"), ExitStack() as stack:
+        for forcing in (every_rewrite, skipping_dead_rows) if forced else ():
+            stack.enter_context(forcing())
         report = fusecut.verify(model, **batch)
     result = {
         "case": name,

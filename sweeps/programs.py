@@ -7,7 +7,7 @@ import re
 from argparse import BooleanOptionalAction
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
@@ -72,6 +72,11 @@ class Program:
 def _defined(line: str) -> str:
     match = re.match(r"(?:with .*?: )?(\w+) = ", line)
     return match[1] if match else ""
+
+
+def with_names(text: str, names: dict[str, str]) -> str:
+    """Puts them in for the capital letters that stand alone in a template."""
+    return re.sub(r"(?<![\w.])[A-Z]\b", lambda letter: names.get(letter[0], letter[0]), text)
 
 
 def _scope(device: str, floats: dict[str, torch.dtype] = FLOATS) -> dict[str, Any]:
@@ -275,22 +280,24 @@ def sweep(generate: Callable[[int], Program], device: str, seeds: Sequence[int],
         is_alone = is_alone or bool(re.search("as_strided|unfold|ops", " ".join(program.steps)))
         trains = any(tensor.requires_grad for tensor in given.values())
         groups.setdefault((program.dynamic, program.fuse_single_ops, trains, is_alone and (seed,)), {})[seed] = program
-    with _emulation() if device == "emulated" else _forcing() if forced else nullcontext():
+    with ExitStack() as stack:
+        for context in _contexts(device, forced):
+            stack.enter_context(context)
         device = "cpu" if device == "emulated" else device
         return [result for group in groups.values() for result in _outcomes(group, device)]
 
 
-def _emulation() -> Any:
-    from tests.simt import emulated_gpu
+def _contexts(device: str, forced: bool) -> Iterator[AbstractContextManager[None]]:
+    """Imported late, so that `--no-forced` runs against releases that lack their hooks."""
+    if device == "emulated":
+        from tests import simt, simt_matmul
 
-    return emulated_gpu()
+        yield simt_matmul.emulated_matmuls() if forced else simt.emulated_gpu()
+    if forced:
+        from sweeps import forcing
 
-
-def _forcing() -> Any:
-    """Imported late, so that `--no-forced` runs against releases that lack its hooks."""
-    from sweeps.forcing import every_rewrite
-
-    return every_rewrite()
+        yield from (forcing.skipping_dead_rows(), forcing.generating_matmuls())
+        yield from [] if device == "emulated" else [forcing.every_rewrite()]
 
 
 def pruned(program: Program) -> Program:

@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fusecut
 from fusecut.dialects.target import tuned
+from sweeps.forcing import skipping_dead_rows
 from tests.support import observing
 
 # Each block fills more than one of DDP's smallest buckets, of 1 MiB.
@@ -44,7 +45,7 @@ def new_model(device):
     return nn.Sequential(Block(), Block()).to(device)
 
 
-def train(model, device, accumulating=nullcontext, is_own=True):
+def train(model, device, accumulating=nullcontext, is_own=True, rows=None):
     """Where each rank has its own data, the losses after the first step depend on the other ranks' gradients."""
     optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.5, foreach=False), []
     generator = torch.Generator().manual_seed(dist.get_rank() * is_own)
@@ -52,7 +53,7 @@ def train(model, device, accumulating=nullcontext, is_own=True):
         for context in (accumulating, nullcontext):
             x, wanted = torch.randn(2, 4, 8, WIDTH, generator=generator).to(device)
             with context():
-                losses.append(F.mse_loss(model(x), wanted))
+                losses.append(F.mse_loss(model(x)[:, :rows], wanted[:, :rows]))
                 losses[-1].backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -67,6 +68,19 @@ def ddp(device):
     assert any("gradients" in node.attrs for node in observed.nodes())
     torch.testing.assert_close(losses, train(eager, device, eager.no_sync))
     assert len(observed.record.graphs) > 1 and observed.launches and not observed.record.reasons
+
+
+def dead_rows(device):
+    """Only the first rank has any."""
+    for wrap in (partial(DistributedDataParallel, bucket_cap_mb=1), fully_shard):
+        torch.compiler.reset()
+        eager, ours, rows = new_model(device), new_model(device), None if dist.get_rank() else 3
+        with observing() as observed, skipping_dead_rows(), tuned(min_skipped_share=0.05):
+            for block in ours:
+                block.compile(backend="fusecut")
+            losses = train(wrap(ours), device, rows=rows)
+        torch.testing.assert_close(losses, train(wrap(eager), device, rows=rows))
+        assert ("live-rows" in observed.launches) == bool(rows)
 
 
 def fsdp2(device):
@@ -183,7 +197,8 @@ def main(device, folder):
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     dist.init_process_group("nccl" if device == "cuda" else "gloo")
-    for case in (ddp, fsdp2, collectives_in_order, tensor_parallel, sequence_parallel, with_fsdp2, pending_input):
+    cases = ddp, fsdp2, dead_rows, collectives_in_order, tensor_parallel, sequence_parallel, with_fsdp2, pending_input
+    for case in cases:
         case(device)
         Path(folder, f"{case.__name__}.{dist.get_rank()}").touch()
     dist.destroy_process_group()

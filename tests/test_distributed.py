@@ -18,5 +18,5 @@ def test_trains_as_in_eager(device, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     subprocess.run(command, cwd=Path(__file__).parents[1], env=environment, check=True)
     cases = ("ddp", "fsdp2", "collectives_in_order", "tensor_parallel", "sequence_parallel", "with_fsdp2")
-    cases += ("pending_input",)
+    cases += ("pending_input", "dead_rows")
     assert {file.name for file in tmp_path.iterdir()} == {f"{case}.{rank}" for case in cases for rank in range(ranks)}

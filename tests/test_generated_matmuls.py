@@ -180,3 +180,12 @@ def test_a_misaligned_operand(device):
             given = x[start : start + ROWS * DEPTH].view(ROWS, DEPTH)
             assert torch.equal(compiled(given, w), fn(given, w))
     assert len(generated(observed)) == 2
+
+
+def test_explain_shows_the_kernel_or_why_there_is_none(device):
+    x, w = arguments(device, (ROWS, DEPTH + 4), (DEPTH, COLUMNS))()
+    aligned, odd = (fusecut.explain(lambda x: (x @ w).abs() + 1, each) for each in (x[:, 4:].clone(), x[:, 4:]))
+    assert [each.name for each in aligned.kernels] == ["fusecut_matmul_abs_add"] and not aligned.refusals
+    assert "its matmul stays in the library, as the rows of a factor do not start on 16 bytes" in " ".join(
+        odd.text().split()
+    )

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusecut
-from fusecut.frontend.autograd.skipping import LIVE_ROWS
+from fusecut.pipelines.tiling.live.live import LIVE_ROWS
 from sweeps.forcing import skipping_dead_rows
 from tests.simt_attention import emulated_tensor_cores
 from tests.support import observing
@@ -25,8 +25,7 @@ DECODER = SMALL | {"vocab_size": VOCABULARY, "num_key_value_heads": 1, "use_cach
 
 
 @pytest.fixture(autouse=True)
-def always(tune):
-    tune(min_blocked_scores=0)  # or small attention that is written out stays two matmuls, which mix rows
+def always():
     with skipping_dead_rows():
         yield
 
@@ -251,3 +250,12 @@ def test_batches_without_padding_are_counted_ever_more_rarely(device, tune):
 def test_a_budget_holds(device):
     model, given = llama(device), batch(device, padding(device))
     assert share_of_work(model, lambda fn: fn(**given).loss, memory_budget="1 MiB") < 0.6
+
+
+def test_explain_names_the_op_that_keeps_all_rows(device):
+    x, mask = torch.randn(BATCH, LENGTH, WIDTH, device=device), padding(device)
+    alone, mixed = (fusecut.explain(Net(each, device), x, mask) for each in (ALONE["norm"], MIXING["shift"]))
+    assert alone.graphs[0].dead_rows == "backward can skip them in 100% of its matmuls' work"
+    assert (
+        "67%" in mixed.text() and "From `aten.index_select.default` on, it needs all rows" in mixed.graphs[0].dead_rows
+    )

@@ -9,7 +9,20 @@ import torch
 
 from fusecut.dialects import facts
 from fusecut.dialects.scalar import pointwise
-from sweeps import databases, fuzz, models, mutation, opinfo, programs, replays, rewrites, sizes, status_file
+from sweeps import (
+    databases,
+    fuzz,
+    matmuls,
+    models,
+    mutation,
+    opinfo,
+    padding,
+    programs,
+    replays,
+    rewrites,
+    sizes,
+    status_file,
+)
 from sweeps.architectures import ARCHITECTURES
 from sweeps.programs import COMPILED, Program
 from sweeps.runner import FAILED
@@ -79,6 +92,19 @@ def test_the_command_resumes(tmp_path):
 def test_near_misses_of_the_rewrites(device):
     results = programs.sweep(rewrites.generate, device, range(24), forced=True)
     assert not failures(results) and sum(result["status"] == COMPILED for result in results) >= 22
+
+
+def test_random_networks_with_dead_rows(device):
+    with observing() as observed:
+        results = programs.sweep(padding.generate, device, range(6), forced=True)
+    assert {result["status"] for result in results} == {COMPILED} and observed.launches.count("live-rows") >= 5
+
+
+def test_random_matmuls_on_the_emulator():
+    with observing() as observed:
+        results = programs.sweep(matmuls.generate, "emulated", range(6), forced=True)
+    assert {result["status"] for result in results} == {COMPILED}
+    assert any(name.startswith("fusecut_matmul") for name in observed.launches)
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "electra", "convnext", "poolformer"])

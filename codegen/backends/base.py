@@ -30,6 +30,10 @@ class Backend:
         """The ops that it may take as the root of a fusion group: `fusecut.matmul`, `fusecut.attention`, or none."""
         return ()
 
+    def obstacle(self, group: Node, target: Target) -> str | None:
+        """What keeps it from taking a group's root, if the user could change that."""
+        return None
+
     def can_run(self, node: Node, target: Target) -> bool:
         raise NotImplementedError
 

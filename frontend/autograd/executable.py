@@ -28,6 +28,7 @@ from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.min_cut import regions
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.pipeline import AFTER_THE_CUT, UP_TO_THE_CUT, PassRunner, to_mlir
+from fusecut.pipelines.tiling.live.live import COUNT, LIVE_ROWS
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Executable:
         record.compiled(self.compiled)
         programs = self.compiled.programs
         self.forward, self.options = programs["forward"].run, Options.from_attributes(final.options)
-        self.skips = bool(optimized.cut) and skipping.may_pay(final) and skipping.LIVE_ROWS not in self.options.without
+        self.skips = bool(optimized.cut) and skipping.may_pay(final) and LIVE_ROWS not in self.options.without
         if "backward" in programs:
             self.specialized = {optimized.absent: programs["backward"]}
             self.skipping: dict[tuple[int, ...], skipping.Skipping] = {}
@@ -107,7 +108,7 @@ class Executable:
             programs = build_programs(final, self.optimized.objects)
         for half, program in programs.items():
             dump.text(f"{half}.py", program.source)
-        return record.Compiled(final, programs)
+        return record.Compiled(final, programs, dead_rows=self._dead_rows)
 
     def backward(self, args: list[Any]) -> list[Any]:
         tangents = args[len(args) - self.tangents :]
@@ -141,6 +142,12 @@ class Executable:
             halves, budget = partial(self._other_backward, absent), self.options.memory_budget
             self.skipping[absent] = skipping.Skipping(self.compiled.module, self._specialized(absent), halves, budget)
         return self.skipping[absent]
+
+    def _dead_rows(self) -> str:
+        if not self.skips:
+            return ""
+        counter = self._final(self.optimized.absent, COUNT, Dump(None)).functions["backward"]
+        return skipping.described(self.compiled.programs["backward"].graph, counter)
 
     def _other_backward(self, absent: tuple[int, ...], half: str | None = None) -> Program:
         dump = self.dump.branch(len(UP_TO_THE_CUT), UP_TO_THE_CUT[-1])

@@ -11,16 +11,13 @@ from torch import Tensor
 
 from fusecut.codegen.host.program import Program
 from fusecut.dialects import matmul
-from fusecut.dialects.ir import attributes as attr, expr, graph
+from fusecut.dialects.ir import attributes as attr, expr, graph, refusals
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Graph, Module, Node
 from fusecut.dialects.target import Target
 from fusecut.pipelines.analysis import peak_memory
-from fusecut.pipelines.tiling.live.live import COUNT, SKIP
+from fusecut.pipelines.tiling.live.live import COUNT, LIVE_ROWS, SKIP
 from fusecut.runtime import live_rows, torch_api, trace
-
-# Its name among what `verify` leaves out.
-LIVE_ROWS = "live-rows"
 
 
 def _matmuls(function: Graph) -> list[Node]:
@@ -40,6 +37,14 @@ def may_pay(module: Module) -> bool:
     matmuls = _matmuls(module.functions["backward"]) if "backward" in module.functions else []
     seconds = sum(_seconds(matmul.operations(node), {}, node, module.target) for node in matmuls)
     return any(node.symbols for node in matmuls) or (bool(matmuls) and seconds >= module.tuning.min_skipped_seconds)
+
+
+def described(dense: Graph, counter: Graph) -> str:
+    """For `explain`."""
+    skippable = sum(map(expr.example, expr.parse_list(counter.attrs[attr.SKIPPABLE])))
+    share = min(skippable / max(sum(expr.example(matmul.operations(node)) for node in _matmuls(dense)), 1), 1)
+    ends = (f". {each.reason} ({each.source})" for each in refusals.of(counter) if each.rewrite == LIVE_ROWS)
+    return f"backward can skip them in {share:.0%} of its matmuls' work{''.join(ends)}"
 
 
 class Skipping:

@@ -76,6 +76,8 @@ class GraphReport:
     layers: str = ""
     # Empty on the CPU, and where a CUDA graph is tried.
     why_not_replayed: str = ""
+    # How much of backward can skip padding. Empty where it is too small for that to pay.
+    dead_rows: str = ""
 
     @property
     def peak_bytes(self) -> int:
@@ -108,6 +110,7 @@ def findings(compiled: Compiled, options: Options) -> GraphReport:
         footprint.saved,
         **compiled.notes,
         why_not_replayed=_why_not_replayed(compiled, options),
+        dead_rows=compiled.dead_rows(),
     )
 
 

@@ -56,7 +56,8 @@ def short(op: str) -> str:
 
 def notes(graph: GraphReport) -> list[str]:
     traced = f". Each process traces it first, because {graph.why_traced}" * bool(graph.why_traced)
-    return [f"Cache: {graph.cache}{traced}", *[f"Repeated layers: {graph.layers}"] * bool(graph.layers)]
+    others = {"Repeated layers": graph.layers, "Rows without a gradient": graph.dead_rows}
+    return [f"Cache: {graph.cache}{traced}", *(f"{title}: {text}" for title, text in others.items() if text)]
 
 
 def tables(graph: GraphReport) -> list[Table]:

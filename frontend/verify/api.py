@@ -15,7 +15,6 @@ from torch import Tensor
 from torch.fx import GraphModule
 
 from fusecut.frontend import record
-from fusecut.frontend.autograd.skipping import LIVE_ROWS
 from fusecut.frontend.backend import compile_graph
 from fusecut.frontend.labelled.skipping import SKIP_ROWS
 from fusecut.frontend.layers.calls import LAYERS
@@ -27,6 +26,7 @@ from fusecut.frontend.verify.observation import ERROR, GRADIENT, OUTPUT, WRITE, 
 from fusecut.frontend.verify.report import Verification
 from fusecut.pipelines import pipeline as passes
 from fusecut.pipelines.options import Options
+from fusecut.pipelines.tiling.live.live import LIVE_ROWS
 from fusecut.runtime import trace
 
 _TRAINING, _EVERYTHING = Scenario(0, is_partial=True), Scenario(1, is_partial=False)

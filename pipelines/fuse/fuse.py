@@ -12,7 +12,7 @@ and takes its own copy of each view that it reads through; views that others nee
 from __future__ import annotations
 
 from fusecut.dialects import facts
-from fusecut.dialects.ir import aliasing, attributes as attr, graph
+from fusecut.dialects.ir import aliasing, attributes as attr, graph, refusals
 from fusecut.dialects.ir.aliasing import storage_root
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value, remap
 from fusecut.dialects.target import Target
@@ -30,6 +30,8 @@ def _fused(function: Graph, target: Target) -> Graph:
     """A new function, which takes over the arguments and the ops that stay outside groups."""
     grouping = roots.attach(Grouping(function, target).fuse())
     bundle(grouping)
+    for root, reason in grouping.obstacles.items():
+        refusals.add(function, "fuse", f"its matmul stays in the library, as {reason}", root.source)
 
     nodes: list[Node] = []
     returned = {storage_root(output) for output in function.returned()}

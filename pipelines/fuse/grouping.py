@@ -44,6 +44,8 @@ class Grouping:
         self.target, self.tuning = target, target.tuning
         self.position = {node: number for number, node in enumerate(function.nodes)}
         self.refusals: dict[Node, str] = {}
+        # Why a root takes no epilogue, where the user could change that.
+        self.obstacles: dict[Node, str] = {}
         self.signatures: dict[Node, int] = {}
         self.copied: set[Node] = set()
         self.reads: dict[Node, list[Value]] = {}

@@ -6,6 +6,7 @@ matmul whose result another only adds to, as an adapter's is, may join that one'
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 
 from fusecut.codegen.backends import registry
@@ -53,7 +54,11 @@ def _candidates(grouping: Grouping, root: Node) -> Iterator[list[Group]]:
 def _offer(grouping: Grouping, groups: Sequence[Group]) -> tuple[float, float]:
     """The seconds that one kernel for all of them saves, and takes."""
     target, members = grouping.target, set[Node]().union(*(group.members for group in groups))
-    together = registry.seconds(grouping.as_node(members, grouping.outputs(members)), target)
+    together = registry.seconds(joined := grouping.as_node(members, grouping.outputs(members)), target)
+    if together == math.inf:
+        for reason in filter(None, (backend.obstacle(joined, target) for backend in registry.BACKENDS)):
+            grouping.obstacles[next(iter(groups[0].members))] = reason
+        return -math.inf, together
     apart = sum(grouping.seconds(group.members) or 0 for group in groups if grouping.is_kernel(group))
     apart += sum(registry.seconds(node, target) for node in members if node.target in graph.ROOTS)
     return apart - together * (1 + grouping.tuning.min_root_gain), together

@@ -15,7 +15,7 @@ from fusecut.codegen.backends.loops.splitting import split
 from fusecut.codegen.backends.loops.variants import GENERATORS
 from fusecut.codegen.backends.matmul import epilogue
 from fusecut.codegen.backends.matmul.pipeline import Pipeline
-from fusecut.codegen.backends.matmul.problem import describe
+from fusecut.codegen.backends.matmul.problem import Misaligned, describe
 from fusecut.codegen.backends.matmul.schedule import CLUSTER, Schedule, candidates
 from fusecut.codegen.kernel.arithmetic import stored_element
 from fusecut.codegen.kernel.assumptions import Assumptions
@@ -55,6 +55,10 @@ def schedule_for(group: Node, target: Target) -> Schedule | Unfusable:
 class MatmulBackend(Backend):
     def roots(self, target: Target, device: str) -> list[str]:
         return [graph.MATMUL] if target.processor(device).matmul_pipeline else []
+
+    def obstacle(self, group: Node, target: Target) -> str | None:
+        found = schedule_for(group, target) if group.root and group.root.target == graph.MATMUL else None
+        return str(found) if isinstance(found, Misaligned) else None
 
     def can_run(self, node: Node, target: Target) -> bool:
         if node.target != graph.GROUP or not (root := node.root):

@@ -28,6 +28,8 @@ from fusecut.pipelines.tiling.live.compaction import Compaction, Tables
 from fusecut.pipelines.tiling.live.liveness import Level, Liveness
 
 aten = torch.ops.aten
+# Its name in reports, and among what `verify` leaves out.
+LIVE_ROWS = "live-rows"
 COUNT, SKIP = attr.DECLARED[attr.LIVE_ROWS].choices
 
 
@@ -43,7 +45,7 @@ def run(backward: Graph, half: str, tuning: Tuning) -> None:
         if half == SKIP:
             return _skip(liveness, carried, levels)
         if mixer := liveness.mixer:
-            refusals.add(backward, "tile", f"from `{mixer.name}` on, backward needs all rows", mixer.source)
+            refusals.add(backward, LIVE_ROWS, f"From `{mixer.name}` on, it needs all rows", mixer.source)
         backward.attrs[attr.SKIPPABLE] = str(work)
         results = [*carried, *_Counter(liveness).sets()] if any(each != 0 for each in work) else []
     backward.outputs, needed = results, graph.producers(each.node for each in results if each.node)
