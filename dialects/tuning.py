@@ -89,7 +89,7 @@ class Tuning:
     max_dead_share: float = 0.75
     # A step takes this many times as long as its matmuls, and the host this long for each op without a CUDA graph.
     step_to_matmuls: float = 1.3
-    host_seconds_per_op: float = 30e-6
+    host_seconds_per_op: float = 50e-6
     # Batches without padding are counted ever more rarely, down to once in this many calls.
     max_calls_uncounted: int = 64
     # The live rows are filled up to a multiple of a matmul's tile, so that sizes repeat.
@@ -178,6 +178,8 @@ class Tuning:
     block_scores: tuple[int, int] = (1 << 22, 1 << 25)
     # Up to this size of a head, generated attention takes at most a fifth longer than cuDNN's under a causal mask.
     max_narrow_head: int = 64
+    # In a graph with fewer scores, such as one layer's, the library cannot make up for a wait to read the mask.
+    min_scores_for_a_wait: int = 1 << 27
     # With fewer thread blocks for each multiprocessor, the heads of a group each get blocks of their own in backward.
     blocks_to_fill: int = 4
     # A score function of more terms needs its registers.

@@ -71,8 +71,9 @@ def _scopes(graph: fx.Graph, context: Context, refuse: Refuse) -> list[tuple[Eff
             scopes.append((inner, find_given_masks(call, body, outer, inner, options.eager_random)))
     if "generate-attention" in options.without or chooses:
         return scopes
+    count = sum(len(found) for _, found in scopes)
     return [
-        (effects, [match for match in found if match.keeps_eagers_kernel or not is_always_generated(match, context)])
+        (effects, [x for x in found if x.keeps_eagers_kernel or not is_always_generated(x, context, count)])
         for effects, found in scopes
     ]
 

@@ -54,8 +54,8 @@ def has_dense_bias(match: Match) -> bool:
     return mask.requires_grad or (mask.dim() > 2 and not same(mask.shape[-3], 1) and not same(mask.stride(-3), 0))
 
 
-def is_always_generated(match: Match, context: Context) -> bool:
-    """Whether attention is generated even if its mask is causal or all true, so that none need be read."""
+def is_always_generated(match: Match, context: Context, count: float = math.inf) -> bool:
+    """Whether one of a graph's `count` attentions is generated even if its mask is causal or all true."""
     result, query, value = example(match.result), example(match.query).shape, example(match.value).shape
     target = context.target
     cores = schedule.CORES.get(target.processor(str(result.device)).matrix_instruction)
@@ -65,10 +65,11 @@ def is_always_generated(match: Match, context: Context) -> bool:
         return False
     if not all(isinstance(length, int) for length in match.lengths):  # cuDNN plans for each new length, for 150 ms
         return True
+    # A mask that is made from data is seldom causal, and reading it would wait for the device before each call.
+    needs_a_wait = match.mask_to_read is not None and dependence(recipe(match.mask_to_read.node)) is Dependence.DATA
+    if needs_a_wait and count * math.prod(map(hint, (*query[:-1], value[-2]))) < context.tuning.min_scores_for_a_wait:
+        return True
     if match.has_dropout or max(hint(query[-1]), hint(value[-1])) > context.tuning.max_narrow_head:
         return False
     # cuDNN's backward sums the queries' gradient in float32, and has workspaces whose size no plan can know.
-    if context.options.memory_budget is not None and result.requires_grad:
-        return True
-    # A mask that is made from data is seldom causal, and reading it would wait for the device before each call.
-    return match.mask_to_read is not None and dependence(recipe(match.mask_to_read.node)) is Dependence.DATA
+    return needs_a_wait or (context.options.memory_budget is not None and result.requires_grad)

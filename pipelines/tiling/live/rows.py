@@ -65,6 +65,7 @@ class Rows:
         waiting = list(reversed(seeds))
         while waiting:
             waiting += self._follow(*waiting.pop())
+        self.steps = {n: x for n, x in self.steps.items() if x.is_folded or self.connects(n.result, x.dims(n.result))}
 
     def has_all(self, value: Value, dims: Sequence[int]) -> bool:
         """Whether these dimensions give each row elements of its own."""
