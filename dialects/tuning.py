@@ -49,8 +49,10 @@ class Tuning:
     min_line_padded: int = 2048
     # A padded result that only the caller gets is made in blocks of about this size.
     padded_block_bytes: int = 64 * MIB
-    # Merging keeps the operands of all members alive at once. A sum over many steps may hold this much for it.
+    # Merging keeps the operands of all members alive at once. They may have this much side by side, and one above the
+    # other no more than `row_chunk_bytes`, or the chunks of logits would be joined again.
     max_merged_bytes: int = 512 * MIB
+    max_stacked_bytes: int = 256 * MIB
     # A matmul that is this many times narrower than the widest of its group is merged only with its like.
     thin_matmul_ratio: int = 16
     # The matrix that takes a constant factor is at least this many times smaller than the one that loses it.
@@ -105,6 +107,13 @@ class Tuning:
     # Wider ones run as matmuls, if a group has the channels to fill a tile's depth and their windows fit in this much.
     min_unfolded_channels: int = 16
     max_unfolded_bytes: int = 2048 * MIB
+    # A thread of a depthwise convolution holds a row of the window, and a run of one of these lengths, in registers.
+    max_depthwise_columns: int = 9
+    depthwise_runs: tuple[int, ...] = (8, 7, 6)
+    # The threads on each multiprocessor among which its weight's gradient is divided.
+    depthwise_threads: int = 512
+    # A scatter becomes a gather only if that reads at most this many times as many elements.
+    max_collected: int = 4
     # Up to this length PyTorch sorts within one thread block, and narrower keys gain nothing.
     max_wide_keys: int = 4096
     # A gather moves up only if it keeps at most one element in this many, and through at most this many ops.

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 
 import fusecut
 from fusecut.dialects.ir import expr
+from fusecut.dialects.target import tuned
 from sweeps.forcing import every_rewrite
 from tests.support import assert_same_call, check, noise, observing
 
@@ -14,7 +15,7 @@ CLASSES = 70
 
 @pytest.fixture(autouse=True)
 def small_chunks(tune):
-    tune(row_chunk_bytes=3000)
+    tune(row_chunk_bytes=3000, max_stacked_bytes=3000)
 
 
 def arguments(device, dtype=torch.float32, length=13):
@@ -86,7 +87,7 @@ CHUNKED = {
     "distillation": distilled,
     "written out": written_out,
     "logaddexp": of_logits(lambda y, _: torch.logaddexp(y, y.square()).amax(-1)),
-    "broadcast over rows": of_logits(lambda y, labels: (y * labels[:1, :, None]).tanh().sum(-1)),
+    "broadcast over rows": of_logits(lambda y, labels: (y * (labels[:1, :, None] / CLASSES)).tanh().sum(-1)),
     "sliced after a reshape": of_logits(lambda y, _: y.flatten(0, 1)[1:].tanh().sum(-1)),
     "soft cap before a slice": of_logits(lambda y, labels: loss((y.tanh() * 3)[:, 1:], labels[:, :-1])),
     "rows reshaped": of_logits(lambda y, _: y.view(13, 2, CLASSES).tanh().sum(-1)),
@@ -125,6 +126,11 @@ def test_cases(name, device):
 def test_under_autocast(dtype, device):
     fn = torch.autocast(device, dtype)(CHUNKED["soft cap"])
     assert is_chunked(check(fn, arguments(device), tolerance=1e-2))
+
+
+def test_chunks_are_not_merged_again():
+    with every_rewrite(chunk_bytes=3000), tuned(max_stacked_bytes=3000):
+        assert is_chunked(check(torch.autocast("cpu")(CHUNKED["soft cap"]), arguments("cpu"), tolerance=1e-2))
 
 
 @pytest.mark.parametrize("before", [lambda y: y, torch.tanh])
@@ -196,7 +202,7 @@ def test_the_reason_for_whole_logits(device):
 def test_the_logits_are_never_whole(name, tune):
     """With the GPU's passes, which like to merge matmuls and kernels, and with every limit scaled down."""
     whole = 2 * 1024 * CLASSES * 4
-    tune(max_bytes_delayed=whole // 32, max_bundle_bytes=whole // 64, max_merged_bytes=whole // 16)
+    tune(max_bytes_delayed=whole // 32, max_bundle_bytes=whole // 64, max_stacked_bytes=whole // 16)
     with every_rewrite(whole // 16):
         report = fusecut.explain(CHUNKED[name], *arguments("cpu", length=1024)())
     assert report.graphs[0].peak_bytes < whole * 0.8

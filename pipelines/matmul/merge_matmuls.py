@@ -240,7 +240,8 @@ class _Merger:
         # These may be chunks of rows, made one after the other so that the whole never exists.
         if merge.axis == _ROWS and not merge.members[0].node.is_backward:
             joins = [*joins, _Join(tuple(Matrix.of(member.node.result) for member in merge.members), 0)]
-        return all(join.nbytes <= self.builder.target.tuning.max_merged_bytes for join in joins)
+        limits = self.builder.target.tuning.max_stacked_bytes, self.builder.target.tuning.max_merged_bytes
+        return all(join.nbytes <= limits[join.by_rows.dim] for join in joins)
 
     def _pays(self, merge: _Merge) -> bool:
         gpu = merge.members[0].processor
