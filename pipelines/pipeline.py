@@ -36,8 +36,10 @@ from fusecut.pipelines.passes import (
     exclude_views,
     follow_permutations,
     form_attention,
+    gather_scatters,
     lift_rng,
     lower_complex,
+    lower_depthwise,
     lower_functionalization,
     lower_pooling,
     move_fills,
@@ -64,10 +66,12 @@ _IN_ORDER = (
     select_early,
     tile,  # while each matmul is as the user wrote it
     follow_permutations,
+    gather_scatters,
     lower_convolutions,
     split_biases,
     channels_last,
-    lower_pooling,  # this and the next once the layouts are settled
+    lower_depthwise,  # this and the next two once the layouts are settled
+    lower_pooling,
     slim_gradients,
     lower_matvecs,
     scale_matmuls,

@@ -1,14 +1,20 @@
 """Convolutions that run as matmuls."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 
 import fusecut
-from fusecut.dialects import facts
+from fusecut.dialects import depthwise, facts
+from fusecut.dialects.target import Target, assuming
 from sweeps.forcing import every_rewrite
-from tests.support import check, noise, observing
+from tests.simt import EMULATED
+from tests.support import assert_same_call, check, noise, observing
 
 CONVOLVE = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
 # The shapes of the image and the weight, and the settings.
@@ -79,3 +85,94 @@ def test_whole_models_with_varying_sizes(kind, device):
     assert not [
         n for n in observed.nodes() if n.target in facts.CONVOLUTIONS and (kind == "vit" or n.arg("groups") > 1)
     ]
+
+
+@pytest.fixture
+def thread_blocks(device):
+    with (
+        assuming(Target(cpu=replace(EMULATED.cpu, has_tensor_cores=True, multiprocessors=2)))
+        if device == "cpu"
+        else nullcontext()
+    ):
+        yield device
+
+
+DEPTHWISE = {
+    "7 x 7": ((2, 8, 9, 14), (7, 7), {"padding": 3}),
+    "uneven": ((3, 12, 5, 11), (2, 5), {"padding": (0, 5)}),
+    "one dimension": ((2, 8, 19), (4,), {"padding": 3}),
+    "strided": ((2, 8, 9, 9), (3, 3), {"stride": 2}),
+    "dilated": ((2, 8, 9, 9), (3, 3), {"dilation": 2}),
+    "six channels": ((2, 6, 9, 9), (3, 3), {}),
+}
+
+
+@pytest.mark.parametrize("name", DEPTHWISE)
+def test_depthwise_convolutions(name, thread_blocks):
+    shape, window, settings = DEPTHWISE[name]
+
+    def fn(x, weight, bias):
+        return (F.conv1d if len(window) == 1 else F.conv2d)(x * 2, weight, bias, groups=shape[1], **settings)
+
+    def make():
+        shapes = shape, (shape[1], 1, *window), shape[1:2]
+        return [(noise(thread_blocks, *each).half() / 4).requires_grad_() for each in shapes]
+
+    launches = [each for each in check(fn, make, tolerance=2e-2).launches if "depthwise" in each]
+    is_ours = name in list(DEPTHWISE)[:3]
+    assert sorted(launches) == ["fusecut_depthwise", "fusecut_depthwise", "fusecut_depthwise_gradient"] * is_ours
+
+
+def test_depthwise_convolutions_of_other_sizes_compile_nothing(thread_blocks):
+    def fn(x, weight):
+        return F.conv2d(x * 2, weight, groups=4, padding=1)
+
+    def make(*sizes):
+        x, weight = ((noise(thread_blocks, *each).half() / 4).requires_grad_() for each in (sizes, (4, 1, 3, 3)))
+        for dim in (0, 2, 3):
+            torch._dynamo.maybe_mark_dynamic(x, dim)
+        return x, weight
+
+    compiled = fusecut.compile(fn)
+    compiled(*make(2, 4, 5, 6))
+    with torch.compiler.set_stance("fail_on_recompile"), observing() as observed:
+        assert_same_call(compiled, fn, partial(make, 3, 4, 7, 19), rtol=2e-2, atol=2e-2)
+    assert "fusecut_depthwise_gradient" in observed.launches
+
+
+def test_the_depthwise_ops_as_defined():
+    x, weight, gradient = torch.randn(2, 5, 6, 4), torch.randn(3, 2, 4, requires_grad=True), torch.randn(2, 5, 9, 4)
+    expected = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(2, 0, 1)[:, None], padding=(1, 2), groups=4)
+    expected = expected.permute(0, 2, 3, 1)
+    torch.testing.assert_close(depthwise.CONVOLVE(x, weight.detach(), [1, 2], [5, 9]), expected)
+    shares = depthwise.CORRELATE(x, gradient, [1, 2], [3, 3, 2, 4])
+    torch.testing.assert_close(shares.sum(0), *torch.autograd.grad(expected, weight, gradient))
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings"),
+    [
+        ((2, 3, 5, 7), {"size": (20, 16), "mode": "bilinear"}),
+        ((2, 3, 5, 7), {"size": (9, 3), "mode": "bilinear", "align_corners": True}),
+        ((2, 3, 4, 4), {"scale_factor": 3, "mode": "nearest"}),
+        ((1, 2, 3, 4, 5), {"scale_factor": 2, "mode": "trilinear"}),
+    ],
+)
+def test_the_gradient_of_interpolate_scatters_nothing(shape, settings, device):
+    observed = check(
+        lambda x: F.interpolate(x.sin(), **settings) * 2, lambda: [noise(device, *shape, grad=True)], tolerance=1e-4
+    )
+    ops = (op for node in observed.nodes("backward") for op in (node.body.nodes if node.body else [node]))
+    assert not any(op.target == "fusecut.update" or "upsample" in op.name for op in ops)
+
+
+@pytest.mark.parametrize(
+    "positions", [lambda n: 11 - n, lambda n: n - 3, lambda n: (n * 20).clamp(max=11), lambda n: n % 5]
+)
+def test_other_constant_positions_keep_their_scatter(positions, device):
+    def fn(x):
+        return x[:, positions(torch.arange(12, device=device))].sin()
+
+    observed = check(fn, lambda: [noise(device, 3, 12, grad=True)])
+    ops = (op for node in observed.nodes("backward") for op in (node.body.nodes if node.body else [node]))
+    assert any(op.target == "fusecut.update" for op in ops)

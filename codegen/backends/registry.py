@@ -8,12 +8,20 @@ from fusecut.codegen.backends.aten import AtenBackend
 from fusecut.codegen.backends.attention.backend import AttentionBackend
 from fusecut.codegen.backends.base import Backend
 from fusecut.codegen.backends.calls import CallBackend
+from fusecut.codegen.backends.depthwise import DepthwiseBackend
 from fusecut.codegen.backends.loops.backend import LoopBackend
 from fusecut.codegen.backends.matmul.backend import MatmulBackend
 from fusecut.dialects.ir.graph import Node
 from fusecut.dialects.target import Target
 
-BACKENDS: list[Backend] = [LoopBackend(), MatmulBackend(), AttentionBackend(), CallBackend(), AtenBackend()]
+BACKENDS: list[Backend] = [
+    LoopBackend(),
+    MatmulBackend(),
+    AttentionBackend(),
+    DepthwiseBackend(),
+    CallBackend(),
+    AtenBackend(),
+]
 
 
 def backend_for(node: Node, target: Target) -> Backend:

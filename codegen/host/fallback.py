@@ -1,4 +1,4 @@
-"""Runs a fusion group in PyTorch, for when its kernel does not compile."""
+"""Runs an op or a fusion group in PyTorch, for when its kernel does not compile."""
 
 from __future__ import annotations
 
@@ -15,13 +15,12 @@ from fusecut.runtime.host_support import fill
 
 def in_pytorch(group: Node, symbols: Sequence[str] | None = None) -> Callable[..., None]:
     """A callable that takes what the kernel takes: operands, allocated results, and the values of `symbols`."""
-    assert group.body is not None
-    names = sorted(group.symbols) if symbols is None else symbols
+    names, whole = sorted(group.symbols) if symbols is None else symbols, group.body or _as_a_body(group)
     sizes = [Value("int", attrs={attr.SIZE: name}) for name in names]
-    body = Graph([*group.body.args, *sizes], group.body.nodes, group.body.outputs)
+    body = Graph([*whole.args, *sizes], whole.nodes, whole.outputs)
     kernels = {op: _StandIn(op) for op in body.nodes if op.body}  # attention as a root
     _, run = write_function("fallback", HostPlan(body, Target()), (), kernels, trusts_arguments=True)
-    first, last = len(group.args), len(group.args) + len(group.results)
+    first, last = len(whole.args), len(whole.args) + len(group.results)
 
     def launch(*args: Any) -> None:
         # A result may share an operand's storage, so none is written until all have been computed.
@@ -29,6 +28,12 @@ def in_pytorch(group: Node, symbols: Sequence[str] | None = None) -> Callable[..
             fill(result, computed)
 
     return launch
+
+
+def _as_a_body(node: Node) -> Graph:
+    args = [each.twin() for each in node.operands]
+    copy = node.copy(dict(zip(node.operands, args)))
+    return Graph(args, [copy], list(copy.results))
 
 
 class _StandIn:

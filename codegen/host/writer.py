@@ -105,7 +105,7 @@ class _Writer:
         strict.update(output.root for output in self.function.returned() if output.root is not output)
         for node in (step.node for step in self.plan.steps):
             # A function checks its own arguments.
-            is_ours = isinstance(node.target, str) and node.target != graph.MATMUL
+            is_ours = node in self.kernels or (isinstance(node.target, str) and node.target != graph.MATMUL)
             is_strict = (is_ours and not node.callees) or attr.ALIASES in node.attrs
             is_strict |= library.about(node.target).needs_its_layouts
             strict.update(operand.root for operand in node.operands if is_strict or not _is_its_root(operand))
@@ -303,7 +303,7 @@ class _Writer:
             self.library_call(node)
 
     def launch(self, node: Node) -> None:
-        kernel, operands = self.kernels[node], [self.text(operand) for operand in node.args]
+        kernel, operands = self.kernels[node], [self.text(operand) for operand in node.operands]
         for result, written in zip(node.results, node.attrs.get(attr.WRITES) or [-1] * len(node.results)):
             if written < 0:
                 self.allocate(result)

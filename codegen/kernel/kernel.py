@@ -89,7 +89,7 @@ class Kernel:
 
     @classmethod
     def of(cls, node: Node, variants: Variants, fallback: Callable[[], Callable[..., Any]]) -> Self:
-        return cls(variants, len(node.args) + len(node.results), sorted(node.symbols), node.source, fallback)
+        return cls(variants, len(node.operands) + len(node.results), sorted(node.symbols), node.source, fallback)
 
     @property
     def has_failed(self) -> bool:

@@ -10,13 +10,14 @@ a result whose heads lie inside its positions in memory.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusecut.dialects.attention import dropout
+from fusecut.dialects.custom_ops import define
 
 # The queries, and the keys, in a tile.
 TILE = 64
@@ -26,12 +27,6 @@ LOG2_E = math.log2(math.e)
 # The planes of `rows`: what backward knows of each query. A weight is `2 ** ((score - SHIFT) * LOG2_E + LOG_SCALE)`, or
 # for a moderate score `2 ** (score * LOG2_E + EXPONENT)`. DELTA is the weighted mean of the weights' gradients.
 EXPONENT, DELTA, SHIFT, LOG_SCALE = range(4)
-
-
-def _define(name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    torch.library.custom_op(f"fusecut::{name}", run, mutates_args=(), schema=schema)
-    torch.library.register_fake(f"fusecut::{name}", fake)
-    return getattr(torch.ops.fusecut, name).default
 
 
 def _empty(like: Tensor, heads: int, length: int, heads_inside: bool) -> Tensor:
@@ -99,7 +94,7 @@ def _unknown_scores(size: Sequence[int], device: torch.device) -> Tensor:
 
 
 # The product of each query with each key, in float32.
-SCORES = _define(
+SCORES = define(
     "scores",
     "(Tensor query, Tensor key) -> Tensor",
     lambda query, key: (query.float() @ for_each_head(key, query.shape[1]).mT).contiguous(),
@@ -107,7 +102,7 @@ SCORES = _define(
 )
 # dropout(softmax(scores)) @ value, and two planes: each row's highest score, and log2 of its sum of
 # `exp(score - highest)`. A row of minus infinities gives zeros with `zero_empty`, and otherwise NaN.
-ATTEND = _define(
+ATTEND = define(
     "attend",
     "(Tensor scores, Tensor value, Tensor? seed, float dropout, bool zero_empty, bool heads_inside)"
     " -> (Tensor, Tensor)",
@@ -117,36 +112,36 @@ ATTEND = _define(
         scores.new_empty((2, *scores.shape[:3])),
     ),
 )
-SCORE_GRADIENT = _define(
+SCORE_GRADIENT = define(
     "score_gradient",
     "(Tensor grad, Tensor scores, Tensor value, Tensor rows, Tensor? seed, float dropout) -> Tensor",
     _score_gradient,
     lambda grad, scores, *rest: scores.new_empty(scores.shape),
 )
-QUERY_GRADIENT = _define(
+QUERY_GRADIENT = define(
     "query_gradient",
     "(Tensor gradient, Tensor key, bool heads_inside) -> Tensor",
     _over_keys,
     lambda gradient, key, heads_inside: _empty(key, gradient.shape[1], gradient.shape[2], heads_inside),
 )
 # This and the next have `heads` heads, each the sum over its share of the queries' heads.
-KEY_GRADIENT = _define(
+KEY_GRADIENT = define(
     "key_gradient",
     "(Tensor gradient, Tensor query, int heads, bool heads_inside) -> Tensor",
     _over_queries,
     lambda gradient, query, heads, heads_inside: _empty(query, heads, gradient.shape[3], heads_inside),
 )
-VALUE_GRADIENT = _define(
+VALUE_GRADIENT = define(
     "value_gradient",
     "(Tensor grad, Tensor scores, Tensor rows, Tensor? seed, float dropout, int heads, bool heads_inside) -> Tensor",
     _value_gradient,
     lambda grad, scores, rows, seed, p, heads, heads_inside: _empty(grad, heads, scores.shape[3], heads_inside),
 )
 # A mark for each tile that holds whatever `unknown_scores` are, and scratch memory. PARTIAL is true of any tile.
-TILES = _define("tiles", "(Tensor scores, SymInt[] marks, SymInt[] peaks) -> (Tensor, Tensor)", _tiles, _tiles)
+TILES = define("tiles", "(Tensor scores, SymInt[] marks, SymInt[] peaks) -> (Tensor, Tensor)", _tiles, _tiles)
 # For each key, whether one of the flagged queries may give it weight, and scratch memory. True is safe for any key.
-SEEN = _define("seen", "(Tensor scores, Tensor queries, SymInt[] peaks) -> (Tensor, Tensor)", _seen, _seen)
-UNKNOWN_SCORES = _define("unknown_scores", "(SymInt[] size, Device device) -> Tensor", _unknown_scores, _unknown_scores)
+SEEN = define("seen", "(Tensor scores, Tensor queries, SymInt[] peaks) -> (Tensor, Tensor)", _seen, _seen)
+UNKNOWN_SCORES = define("unknown_scores", "(SymInt[] size, Device device) -> Tensor", _unknown_scores, _unknown_scores)
 
 STEPS = (SCORES, ATTEND, SCORE_GRADIENT, QUERY_GRADIENT, KEY_GRADIENT, VALUE_GRADIENT, TILES, SEEN, UNKNOWN_SCORES)
 # The arguments that a kernel takes in tiles, with any strides that keep their rows aligned.

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from fusecut.dialects.attention.ops import STEPS
+from fusecut.dialects.depthwise import CONVOLVE, CORRELATE
 from fusecut.dialects.dtypes import FLOAT8S, HALVES, KERNEL_ELEMENTS
 from fusecut.dialects.facts import library
 from fusecut.dialects.facts.library import Family
@@ -136,7 +137,9 @@ def _table() -> dict[Any, Fact]:
     table |= {op: Fact(Kind.POINTWISE, formula) for op, formula in FORMULAS.items()}
     table |= {op: Fact(Kind.SCATTER, scatter, _refuse_scatter) for op, scatter in indexing.SCATTERS.items()}
     table |= {overload_named(name): Fact(Kind.LIBRARY) for name, op in library.TABLE.items() if op.is_pure}
-    table |= dict.fromkeys([graph.MATMUL, graph.ATTENTION, *STEPS, aten.addmm_.default], Fact(Kind.LIBRARY))
+    table |= dict.fromkeys(
+        [graph.MATMUL, graph.ATTENTION, *STEPS, CONVOLVE, CORRELATE, aten.addmm_.default], Fact(Kind.LIBRARY)
+    )
 
     def add(names: str, *fact: Any) -> None:
         table.update(dict.fromkeys(overloads(names), Fact(*fact)))

@@ -145,7 +145,9 @@ def _decision(function: str, node: Node, reason: str) -> Decision:
 
 
 def _kernel(function: str, node: Node, name: str) -> Kernel:
-    assert node.body is not None
+    if node.body is None:
+        sizes = (sum(each.nbytes for each in values) for values in (node.operands, node.results))
+        return Kernel(function, name, (node.name,), next(sizes), next(sizes), tuple(filter(None, [node.source])))
     ops = _ops(node)
     read: dict[Value, int] = {}
     for op in ops:

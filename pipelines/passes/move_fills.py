@@ -18,9 +18,9 @@ import torch
 from fusecut.dialects import facts
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.facts import Kind
-from fusecut.dialects.ir import graph
 from fusecut.dialects.ir.graph import Module, Node, Value
 from fusecut.dialects.ir.layout import Layout
+from fusecut.pipelines.analysis import constants
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
@@ -55,9 +55,12 @@ def _number(node: Node, numbers: Mapping[Value, torch.Tensor]) -> torch.Tensor |
     """The result of an op on the CPU, if it is one finite number that follows from constants."""
     if facts.kind_of(node) is not Kind.POINTWISE or facts.why_not_fusable(node) or node.symbols:
         return None
-    if node.result.layout.rank or node.result.layout.is_cuda or not all(each in numbers for each in node.operands):
+    if (
+        node.result.layout.rank
+        or node.result.layout.device != "cpu"
+        or not all(each in numbers for each in node.operands)
+    ):
         return None
-    given = dict(zip((each.name for each in node.target._schema.arguments), graph.remap(node.args, numbers)))
-    with torch.autocast("cpu", enabled=False), suppress(RuntimeError):  # it then raises when the program runs
-        return found if (found := node.target(**given)).isfinite() and found.is_cpu else None
+    with suppress(RuntimeError):  # it then raises when the program runs
+        return found if (found := constants.result_of(node, numbers)).isfinite() else None
     return None
