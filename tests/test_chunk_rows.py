@@ -128,9 +128,10 @@ def test_under_autocast(dtype, device):
     assert is_chunked(check(fn, arguments(device), tolerance=1e-2))
 
 
-def test_chunks_are_not_merged_again():
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_chunks_are_not_merged_again(dtype):
     with every_rewrite(chunk_bytes=3000), tuned(max_stacked_bytes=3000):
-        assert is_chunked(check(torch.autocast("cpu")(CHUNKED["soft cap"]), arguments("cpu"), tolerance=1e-2))
+        assert is_chunked(check(torch.autocast("cpu", dtype)(CHUNKED["soft cap"]), arguments("cpu"), tolerance=1e-2))
 
 
 @pytest.mark.parametrize("before", [lambda y: y, torch.tanh])

@@ -238,7 +238,7 @@ class _Merger:
         if side_by_side and any(expr.exact_div(m.shape[merge.axis], ALIGNMENT) is None for m in merge.members):
             return False
         # These may be chunks of rows, made one after the other so that the whole never exists.
-        if merge.axis == _ROWS and not merge.members[0].node.is_backward:
+        if merge.axis == _ROWS:
             joins = [*joins, _Join(tuple(Matrix.of(member.node.result) for member in merge.members), 0)]
         limits = self.builder.target.tuning.max_stacked_bytes, self.builder.target.tuning.max_merged_bytes
         return all(join.nbytes <= limits[join.by_rows.dim] for join in joins)
