@@ -127,6 +127,14 @@ class Builder:
         if isinstance(new, Value):
             self.returned.setdefault(new, []).append(position)
 
+    def keep_only(self, results: Sequence[Value]) -> None:
+        """Makes the function compute these and nothing else, whatever effects its other ops have."""
+        self.function.outputs = list(results)
+        self.returned = {value: [n for n, each in enumerate(results) if each is value] for value in results}
+        needed = graph.producers(each.node for each in results if each.node)
+        for node in (each for each in reversed(self.nodes) if each not in needed):
+            self.erase(node)
+
     def expand(self, old: Node, new: Iterable[Node]) -> None:
         """Puts ops in the place of one, whose results they have taken over or which nothing reads any more."""
         for node in new:

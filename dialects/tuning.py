@@ -37,6 +37,8 @@ class Tuning:
     matmul_band: int = 8
     # An epilogue has few threads. Its instructions and its traffic take this many times as long as a loop kernel's.
     epilogue_slowdown: float = 1.4
+    # A call of the math library is this much slower again, since so few threads cannot hide its branches.
+    epilogue_call_slowdown: float = 3.0
     # What each of them asks for before it computes. A prefetch of the whole tile into L2 cost up to 7% instead.
     epilogue_bytes_in_flight: int = 256
     # A group gets a root only for this share of its time, which covers the error of the estimates.

@@ -28,6 +28,7 @@ _ENDS = [
     "F.silu(X.chunk(2, -1)[0]) * X.chunk(2, -1)[1]",
     "X.unflatten(-1, (-1, 2, 8)).flip(-2).flatten(-3) * M + X",
 ]
+_ODDS = [30, 10, 10, 1]
 
 
 class _Writer(Draft):
@@ -42,9 +43,10 @@ class _Writer(Draft):
         return self.given("x", f"noise({len(self.setup)}, {list(shape)}, {self.dtype}) / {divisor}")
 
     def factor(self, rows: int, columns: int) -> str:
-        """Perhaps transposed, a part of a wider matrix, or shared by the batch."""
-        is_transposed, before, after = self.random.random() < 0.5, *self.random.choices([0, 0, 0, 8, 24, 3], k=2)
+        """Perhaps transposed, a part of a wider matrix, or shared by the batch. A few are misaligned."""
+        is_transposed, before, after = self.random.random() < 0.5, *self.random.choices([0, 8, 24, 3], _ODDS, k=2)
         outer, inner = (columns, rows) if is_transposed else (rows, columns)
+        after += -inner % 8
         batch = [1] if self.batch and self.random.random() < 0.2 else self.batch
         part = f"{self.tensor(*batch, outer, before + inner + after, divisor=4)}[..., {before}:{before + inner}]"
         return part + ".mT" * is_transposed + (f".expand({self.batch[0]}, -1, -1)" if batch else "")
@@ -66,7 +68,7 @@ class _Writer(Draft):
             made.append(self.let(self.filled(choose.choice(_POINTWISE), made[-1])))
         last = self.let(self.filled(choose.choice(_ENDS), made[-1]))
         outputs = (*(name for name in made if choose.random() < 0.3), last)
-        return Program(tuple(self.setup), tuple(self.steps), outputs, choose.random() < 0.2, True, Training())
+        return Program(tuple(self.setup), tuple(self.steps), outputs, choose.random() < 0.05, True, Training())
 
 
 def generate(seed: int) -> Program:

@@ -268,6 +268,17 @@ def test_functions_at_the_edges(device, name):
     torch.testing.assert_close(actual, getattr(x.double(), name)().float(), rtol=1e-6, atol=1e-36, equal_nan=True)
 
 
+@pytest.mark.parametrize("fn", [torch.tanh, torch.sigmoid, F.gelu])
+def test_faster_functions_for_a_half_precision_result_on_every_float16(device, fn):
+    x = torch.arange(-(1 << 15), 1 << 15, device=device).short().view(torch.float16)
+    x = x[x.isfinite()] if fn is F.gelu else x
+    with observing() as observed:
+        actual = fusecut.compile(lambda x: fn(x.float()).half())(x)
+    assert observed.launches
+    # One unit in the last place. Eager's GELU is no closer than the second bound where `1 + erf` cancels.
+    torch.testing.assert_close(actual, fn(x.double()).half(), rtol=2**-10, atol=1e-6, equal_nan=True)
+
+
 def test_equal_parts_of_one_launch_keep_their_own_operands(device):
     def fn(xs, factors):
         return [x.sin() * factor + xs[number - 1] for number, (x, factor) in enumerate(zip(xs, factors))]

@@ -102,9 +102,9 @@ def test_random_networks_with_dead_rows(device):
 
 def test_random_matmuls_on_the_emulator():
     with observing() as observed:
-        results = programs.sweep(matmuls.generate, "emulated", range(6), forced=True)
+        results = programs.sweep(matmuls.generate, "emulated", range(4, 10), forced=True)
     assert {result["status"] for result in results} == {COMPILED}
-    assert any(name.startswith("fusecut_matmul") for name in observed.launches)
+    assert sum(name.startswith("fusecut_matmul") for name in observed.launches) >= 4
 
 
 @pytest.mark.parametrize("name", ["gpt2", "gemma2", "electra", "convnext", "poolformer"])

@@ -52,6 +52,14 @@ class CudaArithmetic(Arithmetic):
         tail = self.instruction("ex2.approx.ftz", power)
         return b.select(b.compare("olt", x, 0.0), tail, b.arith("subf", 1.0, tail))
 
+    def coarse_tanh(self, x: Val) -> Val:
+        """libdevice's branches, so that no element starts before the last has ended. This is right to 2e-6."""
+        b, distance, square = self.builder, self.library("abs", [x], True), self.builder.arith("mulf", x, x)
+        power = self.instruction("ex2.approx.ftz", b.arith("mulf", distance, 2 * math.log2(math.e)))
+        far = b.intrinsic("fma", self.instruction("rcp.approx.ftz", b.arith("addf", power, 1.0)), -2.0, 1.0)
+        near = b.arith("mulf", x, b.intrinsic("fma", b.intrinsic("fma", square, 2 / 15, -1 / 3), square, 1.0))
+        return b.select(b.compare("olt", distance, 1 / 8), near, self.instruction("copysign", x, far))
+
     def library(self, op: str, operands: list[Val], coarse: bool) -> Val:
         b, x, op = self.builder, operands[0], _LIBDEVICE_NAMES.get(op, op)
         if op in ("max", "min"):
@@ -65,6 +73,8 @@ class CudaArithmetic(Arithmetic):
         if op == "decay" or (op == "exp" and coarse):
             power = b.arith("mulf", x, math.log2(math.e))
             return self.instruction("ex2.approx.ftz" if op == "decay" else "ex2.approx", power)
+        if op == "tanh" and coarse:
+            return self.coarse_tanh(x)
         if op == "fast_reciprocal":
             return self.instruction("rcp.approx.ftz", x)
         if op == "div":

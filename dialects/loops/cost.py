@@ -11,7 +11,7 @@ _SIMPLE = {"add", "sub", "mul", "neg", "fma", "abs", "max", "min", "and", "or", 
 _SIMPLE |= {"eq", "ne", "lt", "le", "load", "store", "root", "index", "reduce", "floor", "ceil", "trunc", "round"}
 _INSTRUCTIONS = dict.fromkeys(_SIMPLE, 1) | {"const": 0, "scalar": 0, "exp": 8, "div": 8, "pow": 80}
 _INSTRUCTIONS |= {"fast_reciprocal": 2, "div_by_constant": 2, "rsqrt": 3, "checked": 4, "sqrt": 8}
-_INSTRUCTIONS |= {"sigmoid": 8, "normal_cdf": 14}
+_INSTRUCTIONS |= {"sigmoid": 8, "tanh": 13, "normal_cdf": 14}
 _LIBRARY_INSTRUCTIONS = 20
 _LANES = 8
 
@@ -30,8 +30,8 @@ def traffic(body: Body) -> int:
     return sum(by_buffer.values()) + wasted
 
 
-def instructions(body: Body) -> float:
-    """Over all lanes."""
+def instructions(body: Body, call_factor: float = 1.0) -> float:
+    """Over all lanes. Those of the math library count `call_factor` times."""
     rows, columns, vector = expr.example(body.rows), expr.example(body.columns), body.vector_axis
     uses: dict[Term, frozenset[str]] = {}
     work = 0.0
@@ -41,7 +41,7 @@ def instructions(body: Body) -> float:
         if term.op == "reduce":
             uses[term] = frozenset(body.reduced if term.data.across_rows else body.kept)
         count = rows * (columns if uses[term] & body.reduced.keys() else 1) / (1 if vector in uses[term] else _LANES)
-        work += count * _INSTRUCTIONS.get(term.op, _LIBRARY_INSTRUCTIONS)
+        work += count * _INSTRUCTIONS.get(term.op, _LIBRARY_INSTRUCTIONS * call_factor)
     return work
 
 

@@ -129,7 +129,7 @@ class Schedule:
         waves = math.ceil(waves) if isinstance(self.tiles, int) else max(waves + 0.5, 1)
         multiplying = 2 * ROWS * (self.columns + tuning.tile_overhead_columns) * depth / rate
         elements = max(expr.example(problem.batches * problem.rows * problem.columns), 1)
-        finishing = cost.instructions(body) / elements * ROWS * self.columns
+        finishing = cost.instructions(body, tuning.epilogue_call_slowdown) / elements * ROWS * self.columns
         finishing *= tuning.epilogue_slowdown * processor.multiprocessors / processor.scalar_rate
         busy = waves * max(multiplying, finishing) + finishing if self.in_turns else waves * (multiplying + finishing)
         operands = [*(each for pair in problem.pairs for each in pair), *filter(None, [problem.summand])]

@@ -136,8 +136,10 @@ def with_seen(scores: Scores) -> Graph:
     given, seen = (Value(Layout.contiguous([batch, length], torch.bool, layout.device)) for length in (queries, keys))
     step = Node(ops.SEEN, [body.outputs[0], given, []], [seen, Value(Layout.contiguous([], torch.float32, "cpu"))])
     body = Graph([*body.args, given], [*body.nodes, step], list(step.results))
-    step.args[2] = marks_sizes(describe(body).mask, layout.sizes)[1]
-    step.results[1].layout = Layout.contiguous(step.args[2], torch.float32, layout.device)
+    peaks = marks_sizes(describe(body).mask, layout.sizes)[1]
+    with Builder(body) as builder:
+        builder.rewrite(step, [*step.args[:2], peaks])
+    step.results[1].layout = Layout.contiguous(peaks, torch.float32, layout.device)
     return body
 
 

@@ -47,10 +47,7 @@ def run(backward: Graph, half: str, tuning: Tuning) -> None:
         if mixer := liveness.mixer:
             refusals.add(backward, LIVE_ROWS, f"From `{mixer.name}` on, it needs all rows", mixer.source)
         backward.attrs[attr.SKIPPABLE] = str(work)
-        results = [*carried, *_Counter(liveness).sets()] if any(each != 0 for each in work) else []
-    backward.outputs, needed = results, graph.producers(each.node for each in results if each.node)
-    backward.nodes = [node for node in backward.nodes if node in needed]
-    return None
+        return builder.keep_only([*carried, *_Counter(liveness).sets()] if any(each != 0 for each in work) else [])
 
 
 def _skip(liveness: Liveness, carried: Sequence[Value], levels: Sequence[Level]) -> None:
