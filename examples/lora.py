@@ -1,7 +1,10 @@
 """Fine-tune a small pretrained model with LoRA, gradient checkpointing and padded batches, through the `Trainer`."""
 
 import argparse
+import statistics
 import tempfile
+import time
+from itertools import pairwise
 from pydoc_data.topics import topics
 from typing import Any
 
@@ -23,7 +26,20 @@ def with_adapters(model: Any) -> Any:
     return model
 
 
-def train(model: Any, rows: list[dict], collator: Any, steps: int, compiles: bool) -> list[float]:
+class Clock(transformers.TrainerCallback):
+    """Logging a step's loss waits for the device."""
+
+    def __init__(self) -> None:
+        self.times = [time.perf_counter()]
+
+    def on_log(self, *args: Any, logs: dict, **kwargs: Any) -> None:
+        self.times += [time.perf_counter()] if "loss" in logs else []
+
+    def median_step(self) -> float:
+        return statistics.median(end - start for start, end in pairwise(self.times))
+
+
+def train(model: Any, rows: list[dict], collator: Any, steps: int, compiles: bool, *callbacks: Any) -> list[float]:
     """The loss of each step."""
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
@@ -37,7 +53,9 @@ def train(model: Any, rows: list[dict], collator: Any, steps: int, compiles: boo
             report_to="none",
         )
         model = fusecut.compile(model, loss_only=True, dynamic=True) if compiles else model
-        trainer = transformers.Trainer(model, arguments, train_dataset=rows, data_collator=collator)
+        trainer = transformers.Trainer(
+            model, arguments, train_dataset=rows, data_collator=collator, callbacks=list(callbacks)
+        )
         trainer.remove_callback(transformers.ProgressCallback)
         trainer.train()
     return [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
@@ -55,15 +73,16 @@ def main() -> None:
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     paragraphs = [text for topic in topics.values() for text in topic.split("\n\n") if len(text) > 100]
     rows = [
-        dict(tokenizer(text, truncation=True, max_length=512 if torch.cuda.is_available() else 48))
+        dict(tokenizer(text, truncation=True, max_length=512 if torch.cuda.is_available() else 128))
         for text in paragraphs
     ]
     collator = transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False)
     runs = []
     for compiles in (False, True):
         model = with_adapters(transformers.AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32))
-        runs.append(train(model, rows, collator, args.steps, compiles))
-        print(f"{'fusecut' if compiles else 'eager':8} loss {runs[-1][0]:.4f} at first, {runs[-1][-1]:.4f} at last")
+        runs.append(train(model, rows, collator, args.steps, compiles, clock := Clock()))
+        losses = f"loss {runs[-1][0]:.4f} at first, {runs[-1][-1]:.4f} at last"
+        print(f"{'fusecut' if compiles else 'eager':8} {clock.median_step():.3f} s a step, {losses}")
     print(f"The losses differ by at most {max(abs(ours - eager) for eager, ours in zip(*runs)):.4f}")
 
 

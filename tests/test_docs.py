@@ -1,6 +1,8 @@
 """The examples in the README and the manual run."""
 
+import os
 import re
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,7 @@ PAGES = {
 @pytest.mark.parametrize("page", PAGES)
 def test_examples_leave_a_model_that_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
     for example in PAGES[page]:
         # A one-line example takes a model for granted.
         names = {"fusecut": fusecut, "model": torch.nn.Linear(4, 4)}

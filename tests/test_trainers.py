@@ -12,6 +12,8 @@ from torch import nn
 import fusecut
 from benchmarks.zoo import ZOO
 from fusecut.frontend.trial.dynamo import breaks_since, count_breaks
+from fusecut.pipelines.tiling.live.live import LIVE_ROWS
+from sweeps.forcing import skipping_dead_rows
 from tests.support import observing
 
 pytestmark = pytest.mark.slow
@@ -121,6 +123,20 @@ def test_trl_with_its_default_checkpointing(kind, adapters, tmp_path):
     # Training and evaluation. With adapters the embedding is a graph of its own, and DPO's reference has them off.
     graphs = 2 if adapters == "none" else 3 if kind == "SFT" else 5 + (adapters == "by the user")
     assert_trains_as_eager(lambda wrap: with_a_resume(partial(trainer, wrap), tmp_path), graphs)
+
+
+def test_trl_skips_padding_though_its_loss_is_outside_the_model(tmp_path):
+    trl, datasets = map(pytest.importorskip, ("trl", "datasets"))
+    data = datasets.Dataset.from_dict({"text": [*texts(0, 3), *texts(9, 20)]})
+
+    def train(wrap):
+        arguments = trl.SFTConfig(**settings(tmp_path, per_device_train_batch_size=8))
+        given = {"train_dataset": data, "eval_dataset": data, "processing_class": tokenizer(), "peft_config": lora()}
+        return with_a_resume(lambda: trl.SFTTrainer(wrap(llama()), args=arguments, **given), tmp_path)
+
+    with skipping_dead_rows(), observing() as observed:
+        assert_trains_as_eager(train, 3)
+    assert observed.launches.count(LIVE_ROWS) == 6
 
 
 def test_lightning_with_a_step_that_logs(tmp_path):
