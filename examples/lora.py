@@ -52,7 +52,7 @@ def train(model: Any, rows: list[dict], collator: Any, steps: int, compiles: boo
             save_strategy="no",
             report_to="none",
         )
-        model = fusecut.compile(model, loss_only=True, dynamic=True) if compiles else model
+        model = fusecut.compile(model, loss_only=True) if compiles else model
         trainer = transformers.Trainer(
             model, arguments, train_dataset=rows, data_collator=collator, callbacks=list(callbacks)
         )

@@ -154,4 +154,5 @@ def test_the_lora_example_compiles_every_layer(reset_accelerate):
     rows = [{"input_ids": torch.randint(1, 500, (length,)), "unused": "text"} for length in range(5, 21)]
     with observing() as observed:
         assert losses(True) == pytest.approx(losses(False), rel=2e-2 if torch.cuda.is_available() else 1e-4)
-    assert len(observed.record.graphs) == 1 and observed.launches and not observed.record.reasons
+    # One graph for the first batch's length, and one for all others.
+    assert len(observed.record.graphs) == 2 and observed.launches and not observed.record.reasons
