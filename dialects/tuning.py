@@ -72,10 +72,6 @@ class Tuning:
     max_row_chunks: int = 16
     # With fewer rows for each of a trained weight's columns, the sum of its gradients takes more than chunks save.
     min_rows_per_column: int = 3
-    # The first batch must let this share of the rows be skipped for having no label, and a whole chunk of logits.
-    min_unlabelled_share: float = 0.25
-    # The labelled rows are filled up to a multiple of a matmul's tile, so that sizes repeat.
-    labelled_row_multiple: int = 128
     # No chunk of columns is smaller, so that its matmuls fill a GPU.
     column_chunk_bytes: int = 160 * MIB
     max_column_chunks: int = 6
@@ -85,9 +81,9 @@ class Tuning:
     max_mlp_widening: int = 32
     min_chunked_activation_bytes: int = 16 * MIB
 
-    # --- Live rows: `jobs`, of which `chat` has padding ---
-    # Backward skips its dead rows where that saves this long and this share of a step, which pays for the wait for
-    # their number and for the gathers. It does not count them where it would not pay with this share of them dead.
+    # --- Live rows: `jobs`, of which `chat`, `padded` and `preference` have padding ---
+    # Dead rows are skipped where that saves this long and this share of a step, which pays for the wait for their
+    # number and for the gathers. They are not counted where it would not pay with this share of them dead.
     min_skipped_seconds: float = 1e-3
     min_skipped_share: float = 0.06
     max_dead_share: float = 0.75
@@ -98,10 +94,25 @@ class Tuning:
     max_calls_uncounted: int = 64
     # The live rows are filled up to a multiple of a matmul's tile, so that sizes repeat.
     live_row_multiple: int = 128
+    # For a CUDA graph they are filled up to one of this many sizes, which shrinks only after so many calls.
+    live_row_capacities: int = 16
+    calls_to_shrink: int = 32
+    # Forward can have dead rows only if its largest result is this many times smaller than its largest matmul's.
+    min_dropped_ratio: int = 12
+    # Where the rows that are counted before forward have less of the work, backward counts its own as well.
+    min_share_ahead: float = 0.6
+    # The share of live rows for which the cut and the chunks are planned.
+    usual_live_share: float = 0.6
+    # The rows that have a gradient are a set apart from those that they see, if they have this share of the work.
+    min_own_share: float = 0.02
     # A gradient with more elements in a row is not followed further, in search of a mask, before its rows are counted.
     max_narrow_row: int = 8
+    # A gate is sought through at most this many ops.
+    max_gate_depth: int = 32
     # Each of attention's masks takes three passes over all pairs of a query and a key.
     max_live_masks: int = 4
+    # Each space of rows, such as an encoder's or a decoder's, takes a pass over the function.
+    max_row_spaces: int = 3
 
     # --- Other passes: `jobs`, of which `experts` sorts and `convnext` has grouped convolutions ---
     # Grouped convolutions gained from channels-last with small windows, and lost an eighth with one of 128 elements.
@@ -187,8 +198,16 @@ class Tuning:
     min_blocked_scores: int = 1 << 24
     # The scores in such a block, on the CPU and on a GPU. No block has fewer queries than a tile.
     block_scores: tuple[int, int] = (1 << 22, 1 << 25)
-    # Up to this size of a head, generated attention takes at most a fifth longer than cuDNN's under a causal mask.
+    # Times relative to the library's without a mask. Ours is light on Hopper, without dropout, up to this size of head.
     max_narrow_head: int = 64
+    light_attention_slowdown: float = 1.15
+    heavy_attention_slowdown: float = 1.4
+    masked_library_slowdown: float = 2.0
+    dense_bias_slowdown: float = 2.5
+    # Under a budget, generated attention may take this many times as long.
+    slowdown_for_a_budget: float = 1.2
+    # cuDNN plans for each new length, which may come with any call.
+    attention_plan_seconds: float = 0.15
     # In a graph with fewer scores, such as one layer's, the library cannot make up for a wait to read the mask.
     min_scores_for_a_wait: int = 1 << 27
     # With fewer thread blocks for each multiprocessor, the heads of a group each get blocks of their own in backward.

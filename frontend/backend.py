@@ -7,19 +7,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
 from torch.fx import GraphModule
 
 from fusecut.codegen.iree import compiler
 from fusecut.frontend.dispatch import inner_gradients, pending_inputs
 from fusecut.frontend.dispatch.checks import checked
-from fusecut.frontend.dispatch.compilation import FIRST_ORDER, Compilation, target_of
+from fusecut.frontend.dispatch.compilation import FIRST_ORDER, Compilation
 from fusecut.frontend.graphs import control_flow
 from fusecut.frontend.graphs.data_assignments import restore_data_assignments
 from fusecut.frontend.graphs.dynamo_graph import copy_of, with_bodies
 from fusecut.frontend.graphs.equal_sizes import guard_equal_sizes
-from fusecut.frontend.labelled import skipping
-from fusecut.frontend.labelled.skipping import SKIP_ROWS
 from fusecut.frontend.rewrites import tracing_limits
 from fusecut.frontend.torch_api import dynamo_fixes, guards, patches
 from fusecut.pipelines.options import Options, with_mode
@@ -49,20 +46,7 @@ def compile_graph(gm: GraphModule, example_inputs: Sequence[Any], options: Optio
     if inner_gradients.calls(gm):
         inner_gradients.check(gm)
         control_flow.inline_regions(gm := copy_of(gm))
-        return _compile_whole(gm, example_inputs, replace(options, without=(*options.without, *FIRST_ORDER)))
-    # A budget, and a second derivative, are of one graph.
-    may_split = options.memory_budget is None and not options.double_backward
-    may_split = may_split and SKIP_ROWS not in options.without
-    if may_split and (parts := skipping.split(gm, example_inputs, target_of(gm).tuning)):
-        # A CUDA graph of the head would keep a pool for its logits, for each number of rows.
-        of_head = partial(
-            compile_graph, options=replace(options, cuda_graphs=False, without=(*options.without, SKIP_ROWS))
-        )
-        return parts.joined(_compile_whole(parts.body, example_inputs, options), torch.compile(backend=of_head))
-    return _compile_whole(gm, example_inputs, options)
-
-
-def _compile_whole(gm: GraphModule, example_inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+        options = replace(options, without=(*options.without, *FIRST_ORDER))
     inputs, pending = pending_inputs.unwrapped(example_inputs)
     compilation = Compilation(gm, inputs, pending, options, partial(compile_graph, options=options))
     with patches.without_saved_tensor_hooks():

@@ -20,7 +20,7 @@ class Compiled:
     programs: dict[str, Program]
     # How it came about: `loaded`, `stored` or why it is not cached, and the layers that were traced once.
     notes: dict[str, str] = field(default_factory=dict)
-    # Says which of backward's ops can skip dead rows. It takes a while.
+    # Says which ops can skip dead rows. It takes a while.
     dead_rows: Callable[[], str] = str
 
 

@@ -32,6 +32,7 @@ from fusecut.pipelines.min_cut import min_cut
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.passes import (
     channels_last,
+    choose_attention,
     drop_absent_tangents,
     exclude_views,
     follow_permutations,
@@ -55,8 +56,10 @@ from fusecut.pipelines.passes import (
     thread_rng,
 )
 from fusecut.pipelines.tiling import tile
+from fusecut.pipelines.tiling.live import live_rows
 
 _IN_ORDER = (
+    choose_attention,  # first: the random ops of the form that goes must get no counter
     thread_rng,  # before anything is merged or copied: two random ops must never look equal
     shield_saved,  # while backward still reads what eager's reads
     form_matmuls,
@@ -80,9 +83,11 @@ _IN_ORDER = (
     accumulate_matmuls,  # after the two that know only a row as a bias
     widen_matmuls,
     form_attention,  # once no pass will move its operands, and before the cut can think of saving scores
+    live_rows,  # as late as it can, so that no pass finds gathers between the ops that it joins
     min_cut,
     drop_absent_tangents,  # after the cut, so that one forward serves every set of tangents
     simplify,
+    live_rows,
     tile,
     accumulate_gradients,  # after the passes that make chunks
     lift_rng,
@@ -101,7 +106,7 @@ PASSES: dict[str, ModuleType] = dict(zip(PIPELINE, _IN_ORDER))
 UP_TO_THE_CUT = PIPELINE[: PIPELINE.index("min-cut") + 1]
 AFTER_THE_CUT = PIPELINE[len(UP_TO_THE_CUT) :]
 _NEEDED = (
-    *("thread-rng", "shield-saved", "form-matmuls", "min-cut", "drop-absent-tangents", "lift-rng"),
+    *("choose-attention", "thread-rng", "shield-saved", "form-matmuls", "min-cut", "drop-absent-tangents", "lift-rng"),
     *("exclude-views", "place-copies", "lower-functionalization"),
 )
 # The passes that only make a program faster or smaller. `verify` leaves each out in turn.

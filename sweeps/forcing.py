@@ -43,10 +43,10 @@ def every_rewrite(chunk_bytes: int = 4096) -> Iterator[None]:
 
 
 def skipping_dead_rows() -> AbstractContextManager[None]:
-    """A backward that is compiled in the block runs on its live rows wherever it can, whether or not that pays."""
+    """What is compiled in the block runs on its live rows wherever it can, whether or not that pays."""
     always = {"min_skipped_seconds": -1.0, "min_skipped_share": -1e9, "host_seconds_per_op": 0.0}
     # Small attention that is written out would stay two matmuls, which mix rows.
-    return tuned(**always, live_row_multiple=4, min_blocked_scores=0)
+    return tuned(**always, live_row_multiple=4, min_dropped_ratio=0, min_blocked_scores=0)
 
 
 def generating_matmuls() -> AbstractContextManager[None]:

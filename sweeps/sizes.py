@@ -20,7 +20,7 @@ from fusecut.dialects.facts import Kind
 from fusecut.dialects.ir import attributes as attr, expr
 from fusecut.dialects.ir.graph import Module, Value
 from fusecut.dialects.target import H100, Target, assuming
-from fusecut.frontend.autograd.executable import prepare
+from fusecut.frontend.autograd.optimized import prepare
 from fusecut.frontend.autograd.session import Session
 from fusecut.frontend.errors import Uncompilable
 from fusecut.pipelines.analysis import peak_memory

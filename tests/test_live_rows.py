@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusecut
-from fusecut.pipelines.tiling.live.live import LIVE_ROWS
+from fusecut.dialects.target import tuned
+from fusecut.pipelines.tiling.live.sets import NAME as LIVE_ROWS
 from sweeps.forcing import skipping_dead_rows
 from tests.simt_attention import emulated_tensor_cores
 from tests.support import observing
@@ -25,8 +26,8 @@ DECODER = SMALL | {"vocab_size": VOCABULARY, "num_key_value_heads": 1, "use_cach
 
 
 @pytest.fixture(autouse=True)
-def always():
-    with skipping_dead_rows():
+def always_and_in_backward_alone():
+    with skipping_dead_rows(), tuned(min_dropped_ratio=1 << 30):
         yield
 
 

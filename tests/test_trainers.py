@@ -12,7 +12,7 @@ from torch import nn
 import fusecut
 from benchmarks.zoo import ZOO
 from fusecut.frontend.trial.dynamo import breaks_since, count_breaks
-from fusecut.pipelines.tiling.live.live import LIVE_ROWS
+from fusecut.pipelines.tiling.live.sets import NAME as LIVE_ROWS
 from sweeps.forcing import skipping_dead_rows
 from tests.support import observing
 

@@ -6,12 +6,15 @@ import math
 
 import torch
 
+from fusecut.codegen.backends.attention.schedule import CORES
 from fusecut.codegen.backends.base import Backend
 from fusecut.dialects import matmul
+from fusecut.dialects.attention.either import Call
 from fusecut.dialects.facts import library
 from fusecut.dialects.facts.library import Family
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Node, Value
+from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.target import Target
 
 aten = torch.ops.aten
@@ -45,6 +48,14 @@ class AtenBackend(Backend):
         else:
             return 0
         return work / matmul.matrix_rate(target, node.result.layout.device, node.result.layout.dtype.itemsize)
+
+    def attention_seconds(self, call: Call, like: Layout, target: Target) -> float:
+        """It skips no tile under a mask. cuDNN, which Hopper's calls go to, takes no learned bias."""
+        tuning, has_cudnn = target.tuning, CORES[target.processor(like.device).matrix_instruction].rivals_the_library
+        rate = matmul.matrix_rate(target, like.device, like.dtype.itemsize) * tuning.attention_rate
+        plans = has_cudnn and not call.has_fixed_lengths and call.masking != "bias"
+        slowdown = tuning.masked_library_slowdown if call.masking in ("mask", "bias") else 1
+        return call.operations / rate * slowdown + plans * tuning.attention_plan_seconds
 
     def workspace(self, node: Node, target: Target) -> int:
         tile = library.about(node.target).accumulator_tile

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from fusecut.dialects.attention.either import Call
 from fusecut.dialects.ir.graph import Node
+from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.target import Target
 
 
@@ -46,6 +49,10 @@ class Backend:
     def busy_seconds(self, node: Node, target: Target) -> float:
         """The time of its arithmetic, where that can exceed the time of its memory traffic."""
         return 0
+
+    def attention_seconds(self, call: Call, like: Layout, target: Target) -> float:
+        """Its offer for the forward of an attention whose form is yet to be chosen. Backward's is in proportion."""
+        return math.inf
 
     def workspace(self, node: Node, target: Target) -> int:
         """Bytes that the op holds only while it runs, where that is known."""

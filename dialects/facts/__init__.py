@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from fusecut.dialects.attention.either import EITHER
 from fusecut.dialects.attention.ops import STEPS
 from fusecut.dialects.depthwise import CONVOLVE, CORRELATE
 from fusecut.dialects.dtypes import FLOAT8S, HALVES, KERNEL_ELEMENTS
@@ -21,6 +22,7 @@ from fusecut.dialects.facts import library
 from fusecut.dialects.facts.library import Family
 from fusecut.dialects.ir import attributes as attr, graph
 from fusecut.dialects.ir.graph import VIEWS, Node, Value, leaves, overload_named, overloads
+from fusecut.dialects.live_rows import LIVE_ROWS
 from fusecut.dialects.scalar import indexing, pooling, random_ops
 from fusecut.dialects.scalar.pointwise import FORMULAS
 
@@ -137,9 +139,8 @@ def _table() -> dict[Any, Fact]:
     table |= {op: Fact(Kind.POINTWISE, formula) for op, formula in FORMULAS.items()}
     table |= {op: Fact(Kind.SCATTER, scatter, _refuse_scatter) for op, scatter in indexing.SCATTERS.items()}
     table |= {overload_named(name): Fact(Kind.LIBRARY) for name, op in library.TABLE.items() if op.is_pure}
-    table |= dict.fromkeys(
-        [graph.MATMUL, graph.ATTENTION, *STEPS, CONVOLVE, CORRELATE, aten.addmm_.default], Fact(Kind.LIBRARY)
-    )
+    ours = graph.MATMUL, graph.ATTENTION, *STEPS, EITHER, CONVOLVE, CORRELATE, LIVE_ROWS
+    table |= dict.fromkeys([*ours, aten.addmm_.default], Fact(Kind.LIBRARY))
 
     def add(names: str, *fact: Any) -> None:
         table.update(dict.fromkeys(overloads(names), Fact(*fact)))

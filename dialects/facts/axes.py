@@ -69,6 +69,11 @@ def is_linear(node: Node, varying: Collection[Value]) -> bool:
     return _has_formula(node) and _is_linear(_Probe(node).term, varying)
 
 
+def formula_of(node: Node) -> Term | None:
+    """An element of a pointwise op or a gather. Each leaf is an `operand`, whose data is its value."""
+    return _Probe(node).term if facts.why_not_fusable(node) is None and _has_formula(node) else None
+
+
 def _is_linear(term: Term, varying: Collection[Value]) -> bool:
     def varies(each: Term) -> bool:
         return any(leaf.op == "operand" and leaf.data in varying for leaf in terms.reachable([each]))

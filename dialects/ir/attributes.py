@@ -94,8 +94,8 @@ STACKS = _declare("stacks", bool)
 REPEATABLE = _declare("repeatable", bool)
 NANOSECONDS = _declare("nanoseconds", int)
 
-# `state` is what an exported function writes.
-ROLE = _declare("role", str, on=(ON_ARGUMENT,), choices=("parameter", "input", "state", "tangent", "rng"))
+# `state` is what an exported function writes, and `count` the size of a set of live rows.
+ROLE = _declare("role", str, on=(ON_ARGUMENT,), choices=("parameter", "input", "state", "tangent", "rng", "count"))
 # The tensor is no `nn.Parameter` and needs no gradient; and the caller is free to change it before backward.
 IS_DATA = _declare("is_data", bool, on=(ON_ARGUMENT,))
 MAY_CHANGE = _declare("may_change", bool, on=(ON_ARGUMENT,))
@@ -112,10 +112,10 @@ FORWARD_OUTPUTS = _declare("forward_outputs", int, on=(ON_FUNCTION,))
 SAVED_TENSORS = _declare("saved_tensors", int, on=(ON_FUNCTION,))
 # Into how many chunks of rows `tile` is to cut the function's MLPs.
 ROW_CHUNKS = _declare("row_chunks", int, on=(ON_FUNCTION,))
-# Which half of a backward that skips rows `tile` is to make of the function.
+# Which of the two functions that skip rows `live-rows` is to make of this one.
 LIVE_ROWS = _declare("live_rows", str, on=(ON_FUNCTION,), choices=("count", "skip"))
-# On the first half: for each set of rows, the floating-point operations of the matmuls that run on it, at all rows.
-SKIPPABLE = _declare("skippable", str, on=(ON_FUNCTION,))
+# The floating-point operations, at all rows, of the matmuls that run on a set of rows. `count` lists those of all sets.
+SKIPPABLE = _declare("skippable", str, on=(ON_OP, ON_FUNCTION))
 # What passes have left alone and why, as JSON.
 REFUSALS = _declare("refusals", str, on=(ON_FUNCTION,))
 

@@ -98,6 +98,11 @@ class Layout:
     def densified(self) -> Layout:
         return replace(self, strides=dense_strides(self.sizes, self.order), offset=0)
 
+    def permuted(self, dims: Sequence[int]) -> Layout:
+        """A view with these dimensions, in this order, from the same first element."""
+        sizes, strides = (tuple(each[dim] for dim in dims) for each in (self.sizes, self.strides))
+        return replace(self, sizes=sizes, strides=strides, offset=0)
+
     def at(self, offset: Size) -> Layout:
         return self if offset == self.offset else replace(self, offset=offset)
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from fusecut.frontend.autograd.executable import Optimized
+from fusecut.frontend.autograd.optimized import Optimized
 from fusecut.frontend.autograd.wrappers import Wrappers
 from fusecut.frontend.errors import NotCached
 from fusecut.frontend.torch_api.dynamo import TensorifyScalarRestartAnalysis, TensorifyState

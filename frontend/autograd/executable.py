@@ -1,11 +1,9 @@
-"""One imported graph, from the passes to the functions that AOTAutograd calls."""
+"""One optimized graph as the functions that AOTAutograd calls. Its other forms compile when a call first needs them."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, cached_property, partial
 from typing import Any
 
 import torch
@@ -13,104 +11,61 @@ import torch
 from fusecut.codegen.host.program import Program, build_programs
 from fusecut.codegen.host.replay import Demands, replayed
 from fusecut.dialects import facts
-from fusecut.dialects.ir import attributes as attr, graph, signature
-from fusecut.dialects.ir.graph import Module, Value
-from fusecut.dialects.mlir import bytecode
+from fusecut.dialects.ir import signature
+from fusecut.dialects.ir.graph import Module
 from fusecut.dialects.mlir.context import compiling
-from fusecut.frontend import progress, record
-from fusecut.frontend.autograd import batched, skipping
-from fusecut.frontend.cache import store
-from fusecut.frontend.cache.key import key_of_ir
-from fusecut.frontend.errors import NotCached
-from fusecut.frontend.torch_api.tensors import FakeTensor, unset_fake_temporarily
+from fusecut.frontend import record
+from fusecut.frontend.autograd import batched, skipping, tickets
+from fusecut.frontend.autograd.optimized import Optimized, other_backward, other_whole
+from fusecut.frontend.torch_api.tensors import unset_fake_temporarily
 from fusecut.pipelines.analysis import peak_memory
+from fusecut.pipelines.budget import BudgetError
 from fusecut.pipelines.dump import Dump
-from fusecut.pipelines.min_cut import regions
 from fusecut.pipelines.options import Options
-from fusecut.pipelines.pipeline import AFTER_THE_CUT, UP_TO_THE_CUT, PassRunner, to_mlir
-from fusecut.pipelines.tiling.live.live import COUNT, LIVE_ROWS
+from fusecut.pipelines.pipeline import UP_TO_THE_CUT
+from fusecut.pipelines.tiling.live.sets import COUNT, NAME, SKIP
+from fusecut.runtime import torch_api, trace
+from fusecut.runtime.graphs.replayable import Run
 
 
-@dataclass(frozen=True)
-class Optimized:
-    """What the passes make of a graph, as plain data."""
-
-    # MLIR's bytecode: the final IR, and that just after the cut if absent tangents or dead rows can change backward.
-    final: bytes
-    cut: bytes | None
-    # What the IR refers to by number.
-    objects: Sequence[Any]
-    tangents: int
-    # Whether a tangent may be None, and the numbers of those that `final` does without.
-    omits_tangents: bool
-    absent: tuple[int, ...]
-    # The positions of the arguments that backward writes.
-    written_late: tuple[int, ...]
-
-    def without_examples(self) -> Optimized:
-        """No program reads the fake tensors that stand for opaque values."""
-        return replace(self, objects=[None if isinstance(each, FakeTensor) else each for each in self.objects])
-
-
-def prepare(module: Module, objects: Sequence[Any], optional: Collection[int]) -> Optimized:
-    """Marks the tangents that are likely to be absent, and gives all but the passes' results.
-
-    `optional` are the numbers of the tangents that autograd may leave out.
-    """
-    tangents = signature.tangents(function := module.functions.get("joint") or module.functions["forward"])
-    writes = {node.args[0].root for node in function.nodes if node.target == graph.WRITE_BACK and node.is_backward}
-    written = tuple(position for position, arg in enumerate(signature.given(function)) if arg in writes)
-    omits_tangents = bool(optional) and all(tangents[number].layout.opaque is None for number in optional)
-    # Beside a scalar, which is likely the loss, the other results are likely to get no gradient.
-    has_loss = omits_tangents and any(not tangents[number].layout.rank for number in optional)
-    absent = tuple(number for number in optional if has_loss and tangents[number].layout.rank)
-    _mark_absent(tangents, absent)
-    return Optimized(b"", None, objects, len(tangents), omits_tangents, absent, written)
-
-
-def optimize(prepared: Optimized, mlir_module: Any, dump: Dump) -> tuple[Optimized, Module]:
-    """Call it inside `compiling()`."""
-    runner = PassRunner(mlir_module, dump)
-    progress.stage("choosing what to save")
-    runner.run_at_once(UP_TO_THE_CUT)
-    varies = (prepared.omits_tangents and prepared.tangents > 1) or skipping.may_pay(runner.module)
-    cut = bytecode.of(mlir_module) if varies else None
-    progress.stage("fusing")
-    final = runner.run_at_once(AFTER_THE_CUT)
-    return replace(prepared, final=bytecode.of(mlir_module), cut=cut), final
+def _programs(final: Module, optimized: Optimized, dump: Dump) -> dict[str, Program]:
+    with compiling(), unset_fake_temporarily():
+        programs = build_programs(final, optimized.objects)
+    for half, program in programs.items():
+        dump.text(f"{half}.py", program.source)
+    return programs
 
 
 class Executable:
     """`forward` and `backward` take over the list of their arguments. A tangent may be None if `omits_tangents`."""
 
-    forward: Callable[[list[Any]], list[Any]]
-    _backward: Callable[[list[Any]], list[Any]]
+    _forward: Run
+    _backward: Run
     # The split around CUDA graphs is for one set of tangents. The first backward shows which, and may need another.
     _until_backward: Options | None = None
+    replays = False
 
     def __init__(self, optimized: Optimized, final: Module, dump: Dump) -> None:
         self.optimized, self.dump = optimized, dump
         self.tangents, self.omits_tangents = optimized.tangents, optimized.omits_tangents
-        progress.stage("generating kernels")
-        self.compiled = self._build(final, dump)
-        record.compiled(self.compiled)
-        programs = self.compiled.programs
-        self.forward, self.options = programs["forward"].run, Options.from_attributes(final.options)
-        self.skips = bool(optimized.cut) and skipping.may_pay(final) and LIVE_ROWS not in self.options.without
+        self.compiled = record.Compiled(final, programs := _programs(final, optimized, dump), {}, self._dead_rows)
+        self._forward, self.options = programs["forward"].run, Options.from_attributes(final.options)
+        self.skips = bool(optimized.cut) and skipping.may_pay_in_backward(final)
+        can_carry = "backward" not in programs or tickets.can_carry(final.functions["forward"])
+        self.ahead = _Ahead(self) if optimized.source and can_carry else None
         if "backward" in programs:
             self.specialized = {optimized.absent: programs["backward"]}
-            self.skipping: dict[tuple[int, ...], skipping.Skipping] = {}
+            self._half, self._counting = cache(self._other_backward), cache(self._counting_for)
             self._unreplayed = self._specialized_backward if optimized.cut else programs["backward"].run
             self._backward = self._unreplayed
 
-    def _build(self, final: Module, dump: Dump) -> record.Compiled:
-        with compiling(), unset_fake_temporarily():
-            programs = build_programs(final, self.optimized.objects)
-        for half, program in programs.items():
-            dump.text(f"{half}.py", program.source)
-        return record.Compiled(final, programs, dead_rows=self._dead_rows)
+    def forward(self, args: list[Any]) -> list[Any]:
+        results = self.ahead.forward(args) if self.ahead else None
+        return self._forward(args) if results is None else results
 
     def backward(self, args: list[Any]) -> list[Any]:
+        if self.ahead and self.ahead.tickets and self.ahead.tickets.unpack(args):
+            return self.ahead.backward(args)
         tangents = args[len(args) - self.tangents :]
         if any(map(batched.is_batched, tangents)):
             return batched.for_each_sample(self.compiled.programs["backward"], self._unreplayed, args)
@@ -118,7 +73,7 @@ class Executable:
             # A later graph had no gradient for any result, and eager would not have come here.
             return [None] * len(self.compiled.programs["backward"].graph.outputs)
         del tangents  # backward frees each after its last use
-        gradients = self._skipping(args)(args) if self.skips else None
+        gradients = self._skipping_backward(args) if self.skips else None
         gradients = self._backward(args) if gradients is None else gradients
         options, self._until_backward = self._until_backward, None
         if options and len(self.specialized) > 1:  # nothing has been captured yet
@@ -137,38 +92,36 @@ class Executable:
     def _specialized_backward(self, args: list[Any]) -> list[Any]:
         return self._specialized(self._absent(args)).run(args)
 
-    def _skipping(self, args: list[Any]) -> skipping.Skipping:
-        if (absent := self._absent(args)) not in self.skipping:
-            halves, budget = partial(self._other_backward, absent), self.options.memory_budget
-            self.skipping[absent] = skipping.Skipping(self.compiled.module, self._specialized(absent), halves, budget)
-        return self.skipping[absent]
+    def _counting_for(self, absent: tuple[int, ...]) -> skipping.Counting:
+        return skipping.Counting(self.compiled.module, self._specialized(absent), partial(self._half, absent, COUNT))
+
+    def _skipping_backward(self, args: list[Any]) -> list[Any] | None:
+        """The gradients, or None if it leaves `args` to the whole backward."""
+        counting = self._counting(absent := self._absent(args))
+        fits = partial(skipping.fits, self.compiled.module, budget=self.options.memory_budget)
+        if (further := counting(args, partial(fits, args=args))) is None:
+            return None
+        if not fits((skip := self._half(absent, SKIP)).graph, [*args, *further]):
+            return counting.miss()
+        trace.note(NAME)
+        args += further
+        del further
+        return skip.run(args)
 
     def _dead_rows(self) -> str:
-        if not self.skips:
-            return ""
-        counter = self._final(self.optimized.absent, COUNT, Dump(None)).functions["backward"]
-        return skipping.described(self.compiled.programs["backward"].graph, counter)
+        module, found = self.compiled.module, []
+        if self.ahead and (counter := other_whole(self.optimized, COUNT, Dump(None))[1].functions["forward"]).outputs:
+            found.append(
+                skipping.described("the step" if self.tangents else "forward", counter, module.functions.values())
+            )
+        if self.skips:
+            counter = other_backward(self.optimized, self.optimized.absent, COUNT, Dump(None)).functions["backward"]
+            found.append(skipping.described("backward", counter, [module.functions["backward"]]))
+        return "; ".join(found)
 
     def _other_backward(self, absent: tuple[int, ...], half: str | None = None) -> Program:
         dump = self.dump.branch(len(UP_TO_THE_CUT), UP_TO_THE_CUT[-1])
-        return self._build(self._final(absent, half, dump), dump).programs["backward"]
-
-    def _final(self, absent: tuple[int, ...], half: str | None, dump: Dump) -> Module:
-        """The IR of backward for other absent tangents, or of a half of it. The cut's hash names it in the cache."""
-        assert self.optimized.cut
-        key = None if dump.folder else key_of_ir(self.optimized.cut, (absent, half))
-        if key and (stored := store.read(key)):
-            return bytecode.parse(stored)
-        cut = bytecode.parse(self.optimized.cut)
-        with compiling(), unset_fake_temporarily():
-            module = regions.finish({"backward": (backward := cut.functions["backward"])}, cut)
-            _mark_absent(signature.tangents(backward), absent)
-            backward.attrs |= {attr.LIVE_ROWS: half} if half else {}
-            final = (runner := PassRunner(to_mlir(module), dump)).run_at_once(AFTER_THE_CUT)
-            if key:
-                with suppress(NotCached):
-                    store.write(key, bytecode.of(runner.mlir_module))
-        return final
+        return _programs(other_backward(self.optimized, absent, half, dump), self.optimized, dump)["backward"]
 
     def drawing_devices(self) -> set[torch.device]:
         """The devices whose generators forward may advance. Any opaque call may."""
@@ -181,6 +134,7 @@ class Executable:
         """Puts CUDA graphs behind `forward` and `backward`, if both only queue work on one GPU."""
         if options.cuda_graphs:
             self._replay(options)
+            self.replays = all(program.gpu is not None for program in self.compiled.programs.values())
             self._until_backward = options
 
     def _replay(self, options: Options) -> None:
@@ -190,19 +144,59 @@ class Executable:
         demands = Demands(
             self.optimized.written_late, partial(_footprint, module), options.memory_budget, module.tuning
         )
-        self.forward, backward = replayed(programs, runs, self.optimized.objects, demands)
+        self._forward, backward = replayed(programs, runs, self.optimized.objects, demands)
         if backward:
             self._backward = backward
 
 
+class _Ahead:
+    """Counts the live rows before forward, which then skips the others too and saves less."""
+
+    def __init__(self, dense: Executable) -> None:
+        self.dense = dense
+        self.tickets: tickets.Tickets | None = None
+
+    @cached_property
+    def counting(self) -> skipping.Counting:
+        compiled = self.dense.compiled
+        return skipping.Counting(compiled.module, compiled.programs["forward"], self._counter, self.dense.replays)
+
+    def _counter(self) -> Program:
+        optimized, final = other_whole(self.dense.optimized, COUNT, dump := self.dense.dump.branch())
+        return _programs(final, optimized, dump)["forward"]
+
+    @cached_property
+    def skip(self) -> Executable | None:
+        dense, module = self.dense, self.dense.compiled.module
+        try:
+            made = Executable(*other_whole(dense.optimized, SKIP, dump := dense.dump.branch()), dump)
+        except BudgetError:
+            return None
+        share = skipping.share(self.counting.counter().graph, module.functions.values())
+        made.skips &= share < module.tuning.min_share_ahead
+        made.replay_where_it_pays(dense.options)
+        if dense.tangents:
+            self.tickets = tickets.Tickets(module.functions["forward"], made.compiled.module.functions["forward"])
+        return made
+
+    def forward(self, args: list[Any]) -> list[Any] | None:
+        """Hooks must get the saved tensors themselves, and a checkpoint the same ones in both of its runs."""
+        if (self.dense.tangents and torch_api.saved_tensor_hooks()) or (further := self.counting(args)) is None:
+            return None
+        if not self.skip:
+            return self.counting.miss()
+        trace.note(NAME)
+        args += further
+        del further
+        results = self.skip.forward(args)
+        return self.tickets.packed(results) if self.tickets else results
+
+    def backward(self, args: list[Any]) -> list[Any]:
+        assert self.skip
+        return self.skip.backward(args)
+
+
 def _footprint(module: Module, args: Sequence[Any]) -> int | None:
-    given = zip(signature.given(module.functions["forward"]), args)
-    sizes = {arg.attrs[attr.SIZE]: size for arg, size in given if attr.SIZE in arg.attrs}
+    sizes = skipping.sizes_of(module.functions["forward"], args)
     knows_sizes = all(node.symbols <= sizes.keys() for function in module.functions.values() for node in function.nodes)
     return peak_memory.peak_of_a_replay(module, sizes) if knows_sizes else None
-
-
-def _mark_absent(tangents: Sequence[Value], absent: Collection[int]) -> None:
-    for number, tangent in enumerate(tangents):
-        tangent.attrs.pop(attr.ABSENT, None)
-        tangent.attrs |= {attr.ABSENT: True} if number in absent else {}

@@ -18,11 +18,12 @@ from fusecut.dialects.ir.graph import Graph, Module, Value
 from fusecut.dialects.mlir import bytecode
 from fusecut.dialects.mlir.context import compiling
 from fusecut.dialects.target import Target
-from fusecut.frontend import progress, tracing
+from fusecut.frontend import progress, record, tracing
 from fusecut.frontend.autograd import stub_graphs, wrappers
 from fusecut.frontend.autograd.entry import Entry, Guards, Restart
-from fusecut.frontend.autograd.executable import Executable, optimize, prepare
+from fusecut.frontend.autograd.executable import Executable
 from fusecut.frontend.autograd.flattened import Flattened
+from fusecut.frontend.autograd.optimized import Optimized, optimize, prepare
 from fusecut.frontend.autograd.results import watching_results
 from fusecut.frontend.cache import store
 from fusecut.frontend.cache.key import key_of, key_of_ir
@@ -124,7 +125,7 @@ class Session:
         progress.stage("loading a graph")
         guards.add(entry.guards)
         self.written, self.shared = set(entry.written), entry.layers
-        self.executable = Executable(entry.optimized, bytecode.parse(entry.optimized.final), self.dump)
+        self.executable = self.built(entry.optimized, bytecode.parse(entry.optimized.final))
         self.is_joint = "backward" in self.executable.compiled.programs
         return entry.wrappers.around(self.executable, state_of(self.gm))
 
@@ -148,8 +149,13 @@ class Session:
                 optimized, final = optimize(prepared, mlir_module, self.dump)
                 if key:
                     with self.storing():
-                        store.write(key, {"final": optimized.final, "cut": optimized.cut})
-        return Executable(optimized, final, self.dump)
+                        store.write(key, optimized.bytecodes())
+        return self.built(optimized, final)
+
+    def built(self, optimized: Optimized, final: Module) -> Executable:
+        progress.stage("generating kernels")
+        record.compiled((made := Executable(optimized, final, self.dump)).compiled)
+        return made
 
     def trace(self, original: GraphModule) -> tuple[Callable[..., Any], wrappers.Wrappers]:
         progress.stage("tracing")

@@ -1,28 +1,32 @@
-"""Runs a backward on its live rows, in the calls in which that pays. Each half is compiled when it is first needed."""
+"""Decides in each call whether skipping its dead rows pays, and counts them."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cache, partial
 from typing import Any
 
-from torch import Tensor
-
 from fusecut.codegen.host.program import Program
 from fusecut.dialects import matmul
-from fusecut.dialects.ir import attributes as attr, expr, graph, refusals
+from fusecut.dialects.ir import attributes as attr, expr, graph, refusals, signature
 from fusecut.dialects.ir.expr import Size
-from fusecut.dialects.ir.graph import Graph, Module, Node
+from fusecut.dialects.ir.graph import Graph, Module, Node, Value
 from fusecut.dialects.target import Target
+from fusecut.dialects.tuning import Tuning
 from fusecut.pipelines.analysis import peak_memory
-from fusecut.pipelines.tiling.live.live import COUNT, LIVE_ROWS, SKIP
-from fusecut.runtime import live_rows, torch_api, trace
+from fusecut.pipelines.options import Options
+from fusecut.pipelines.tiling.live.sets import NAME
+from fusecut.runtime import torch_api
 
 
-def _matmuls(function: Graph) -> list[Node]:
-    ops = (op for node in function.nodes for op in (node.body.nodes if node.body else [node]))
+def _matmuls(functions: Iterable[Graph]) -> list[Node]:
+    ops = (op for each in functions for node in each.nodes for op in (node.body.nodes if node.body else [node]))
     return [op for op in ops if op.target == graph.MATMUL]
+
+
+def _work(functions: Iterable[Graph]) -> Size:
+    return sum(map(matmul.operations, _matmuls(functions)))
 
 
 def _seconds(operations: Size, sizes: Mapping[str, int], like: Node, target: Target) -> float:
@@ -32,85 +36,146 @@ def _seconds(operations: Size, sizes: Mapping[str, int], like: Node, target: Tar
     return expr.evaluate(operations, known) / rate * target.tuning.step_to_matmuls
 
 
-def may_pay(module: Module) -> bool:
-    """For a module that has been cut, at any sizes."""
-    matmuls = _matmuls(module.functions["backward"]) if "backward" in module.functions else []
+def _may_pay(module: Module, functions: Iterable[Graph]) -> bool:
+    """At any sizes."""
+    if NAME in Options.from_attributes(module.options).without or not (matmuls := _matmuls(functions)):
+        return False
     seconds = sum(_seconds(matmul.operations(node), {}, node, module.target) for node in matmuls)
-    return any(node.symbols for node in matmuls) or (bool(matmuls) and seconds >= module.tuning.min_skipped_seconds)
+    return any(node.symbols for node in matmuls) or seconds >= module.tuning.min_skipped_seconds
 
 
-def described(dense: Graph, counter: Graph) -> str:
-    """For `explain`."""
+def may_pay_in_backward(module: Module) -> bool:
+    """For a module that has been cut."""
+    return _may_pay(module, [module.functions["backward"]] if "backward" in module.functions else [])
+
+
+def may_have_gates(module: Module) -> bool:
+    """Whether an imported graph takes what could be labels or a mask. A second derivative needs all rows."""
+    function = module.functions.get("joint") or module.functions["forward"]
+    if attr.LIVE_ROWS in function.attrs or Options.from_attributes(module.options).double_backward:
+        return False
+    tensors = (arg for arg in signature.primals(function) if arg.layout)
+    return any(not x.layout.dtype.is_floating_point or (attr.IS_DATA in x.attrs and x.layout.rank < 3) for x in tensors)
+
+
+def may_pay_in_forward(module: Module) -> bool:
+    """For a module that has been cut. A result with much of a matmul's size has all rows, and keeps them live."""
+    forward = module.functions["forward"]
+    outputs = (each for each in signature.results(forward).outputs if isinstance(each, Value) and each.layout)
+    largest = max((expr.example(each.layout.numel) for each in outputs), default=0)
+    by_weight = Counter[Value]()  # chunks count together
+    for node in _matmuls([forward]):
+        by_weight[node.args[1].root] += expr.example(node.result.layout.numel)
+    widest = max(by_weight.values(), default=0)
+    return widest >= module.tuning.min_dropped_ratio * largest and _may_pay(module, module.functions.values())
+
+
+def share(counter: Graph, dense: Iterable[Graph]) -> float:
+    """Of the work of these functions, what runs on a set of rows."""
     skippable = sum(map(expr.example, expr.parse_list(counter.attrs[attr.SKIPPABLE])))
-    share = min(skippable / max(sum(expr.example(matmul.operations(node)) for node in _matmuls(dense)), 1), 1)
-    ends = (f". {each.reason} ({each.source})" for each in refusals.of(counter) if each.rewrite == LIVE_ROWS)
-    return f"backward can skip them in {share:.0%} of its matmuls' work{''.join(ends)}"
+    return min(skippable / max(expr.example(_work(dense)), 1), 1)
 
 
-class Skipping:
-    """`compile_` gives the program for one half. A call that finds too few dead rows makes the next looks rarer."""
+def described(who: str, counter: Graph, dense: Iterable[Graph]) -> str:
+    """For `explain`."""
+    ends = (f". {each.reason} ({each.source})" for each in refusals.of(counter) if each.rewrite == NAME)
+    return f"{who} can skip them in {share(counter, dense):.0%} of its matmuls' work{''.join(ends)}"
 
-    def __init__(self, module: Module, dense: Program, compile_: Callable[[str], Program], budget: int | None) -> None:
-        self.module, self.dense, self.half, self.budget = module, dense, cache(compile_), budget
-        self.tuning, self.calls_to_wait, self.misses = module.tuning, 0, 0
-        halves = module.functions["forward"], dense.graph
-        self.work: list[Size] = [sum(map(matmul.operations, _matmuls(each))) for each in halves]
+
+def sizes_of(function: Graph, args: Sequence[Any]) -> dict[str, int]:
+    return {x.attrs[attr.SIZE]: size for x, size in zip(signature.given(function), args) if attr.SIZE in x.attrs}
+
+
+def fits(module: Module, half: Graph, args: Sequence[Any], budget: int | None) -> bool:
+    """Whether a half of backward keeps to the budget. While the rows are counted, no saved value is freed."""
+    if budget is None:
+        return True
+    found = peak_memory.footprint(module.with_functions(module.functions | {"backward": half}), sizes_of(half, args))
+    steps = [step for step in found.timeline if step.function == "backward"]
+    if attr.SKIPPABLE in half.attrs:
+        return found.saved + max(step.held + step.gradients for step in steps) <= budget
+    last = max(position for position, arg in enumerate(half.args) if signature.role(arg) == signature.TANGENT)
+    return sum(getattr(each, "nbytes", 0) for each in args[last + 1 :]) + max(step.held for step in steps) <= budget
+
+
+class Capacities:
+    """Sizes for the sets of rows that repeat, so that a CUDA graph serves. They grow at once, and shrink late."""
+
+    def __init__(self, tuning: Tuning) -> None:
+        self.tuning, self.units, self.wanted = tuning, list[int](), list[list[int]]()
+
+    def __call__(self, units: Sequence[int], totals: Sequence[int]) -> list[int]:
+        steps = [-(-total // self.tuning.live_row_capacities) for total in totals]
+        self.wanted.append([min(-(-count // step) * step, total) for count, step, total in zip(units, steps, totals)])
+        if len(self.wanted) == self.tuning.calls_to_shrink:
+            self.units, self.wanted = [max(each) for each in zip(*self.wanted)], []
+        else:
+            self.units = list(map(max, self.wanted[-1], self.units or self.wanted[-1]))
+        return self.units
+
+
+class Counting:
+    """Gives the further arguments of `skip`, or None. A call with too few dead rows makes the next looks rarer.
+
+    `dense` is the function that takes the same arguments. With `replays`, `skip` can be a CUDA graph.
+    """
+
+    def __init__(self, module: Module, dense: Program, counter: Callable[[], Program], replays: bool = False) -> None:
+        self.dense, self.counter, self.replays = dense, cache(counter), replays
+        self.target, self.tuning, self.calls_to_wait, self.misses = module.target, module.tuning, 0, 0
+        halves = list((module.functions | {dense.name: dense.graph}).values())
+        self.step, self.own = _work(halves), _work([dense.graph] if dense.name == "backward" else halves)
         # None once it is known that nothing can be skipped.
-        self.largest = max(_matmuls(dense.graph), key=lambda node: expr.example(matmul.operations(node)), default=None)
+        self.largest = max(_matmuls([dense.graph]), key=lambda x: expr.example(matmul.operations(x)), default=None)
         queued = sum(not node.is_view for each in halves for node in each.nodes)
         self.host_seconds = queued * self.tuning.host_seconds_per_op if dense.uses_a_gpu else 0.0
-        self.symbols = {arg.attrs[attr.SIZE]: n for n, arg in enumerate(dense.graph.args) if attr.SIZE in arg.attrs}
+        given = enumerate(signature.given(dense.graph))
+        self.symbols = {arg.attrs[attr.SIZE]: position for position, arg in given if attr.SIZE in arg.attrs}
+        self.capacities: dict[tuple[int, ...], Capacities] = {}
 
-    def __call__(self, args: list[Any]) -> list[Any] | None:
-        """The gradients, or None if it has left `args` to the whole backward."""
+    def __call__(self, args: list[Any], may_count: Callable[[Graph], bool] = bool) -> list[Any] | None:
         if not self.largest or (self.dense.uses_a_gpu and torch_api.is_capturing()):
             return None
         if self.calls_to_wait:
             self.calls_to_wait -= 1
             return None
         sizes = {name: args[position] for name, position in self.symbols.items()}
-        seconds = partial(_seconds, sizes=sizes, like=self.largest, target=self.module.target)
-        forward, backward = map(seconds, self.work)
-        if not self._pays(backward * self.tuning.max_dead_share, forward + backward):
+        seconds = partial(_seconds, sizes=sizes, like=self.largest, target=self.target)
+        if not self._pays(seconds(self.own) * self.tuning.max_dead_share, step := seconds(self.step)):
             return None
-        if not self.half(COUNT).graph.outputs:
+        if not (counter := self.counter()).graph.outputs:
             self.largest = None
             return None
-        given, gain = self._count(args, seconds) if self._fits(COUNT, args) else ([], -math.inf)
-        if not self._pays(gain, forward + backward) or not self._fits(SKIP, args, given):
-            self.calls_to_wait = min(2**self.misses - 1, self.tuning.max_calls_uncounted)
-            self.misses += self.calls_to_wait < self.tuning.max_calls_uncounted
-            return None
+        if not may_count(counter.graph):
+            return self.miss()
+        *given, sums = counter.run(list(args))
+        multiple, counts = self.tuning.live_row_multiple, sums.tolist()
+        rows = [flags.numel() for flags in given[-len(counts) :]]
+        units = [-(-count // multiple) for count in counts]
+        gain = partial(self._gain, list(map(seconds, self.skippable())), rows)
+        if self.replays and self.host_seconds > self.tuning.min_host_share * (step - gain(units)):
+            capacities = self.capacities.setdefault(tuple(sizes.values()), Capacities(self.tuning))
+            units = capacities(units, [-(-count // multiple) for count in rows])
+        if 0 in counts or not self._pays(gain(units), step):
+            return self.miss()
         self.misses = 0
-        trace.note(LIVE_ROWS)
-        args += given
-        del given
-        return self.half(SKIP).run(args)
+        return [*given, *units]
 
-    def _count(self, args: list[Any], seconds: Callable[[Size], float]) -> tuple[list[Any], float]:
-        """The further arguments of `skip`, and the time that it would save. It needs one live row at least."""
-        counter, multiple = self.half(COUNT), self.tuning.live_row_multiple
-        skippable, results = expr.parse_list(counter.graph.attrs[attr.SKIPPABLE]), counter.run(list(args))
-        carried, sets = results[: -len(skippable)], results[-len(skippable) :]
-        counts, tables = live_rows.tables(sets, multiple)
-        dead = (1 - math.ceil(count / multiple) * multiple / sets[0].numel() for count in counts)
-        gain = sum(seconds(work) * share for work, share in zip(skippable, dead))
-        return [*carried, *tables], gain if counts[0] else -math.inf
+    def skippable(self) -> Sequence[Size]:
+        return _parsed(self.counter().graph.attrs[attr.SKIPPABLE])
+
+    def miss(self) -> Any:
+        self.calls_to_wait = min(2**self.misses - 1, self.tuning.max_calls_uncounted)
+        self.misses += self.calls_to_wait < self.tuning.max_calls_uncounted
+
+    def _gain(self, seconds: Sequence[float], rows: Sequence[int], units: Sequence[int]) -> float:
+        multiple = self.tuning.live_row_multiple
+        return sum(time * (1 - live * multiple / max(count, 1)) for time, count, live in zip(seconds, rows, units))
 
     def _pays(self, gain: float, step: float) -> bool:
-        """The wait for the counts rules out a CUDA graph, so the host must be able to keep up without one."""
-        gain = min(gain, step - self.host_seconds)
+        """Without a CUDA graph, the host must be able to keep up."""
+        gain = gain if self.replays else min(gain, step - self.host_seconds)
         return gain >= max(self.tuning.min_skipped_seconds, self.tuning.min_skipped_share * step)
 
-    def _fits(self, name: str, args: Sequence[Any], given: Sequence[Any] = ()) -> bool:
-        """Whether a half keeps to the budget. While the rows are counted, no saved value is freed."""
-        if self.budget is None:
-            return True
-        function = self.half(name).graph
-        sizes = {x.attrs[attr.SIZE]: value for x, value in zip(function.args, (*args, *given)) if attr.SIZE in x.attrs}
-        found = peak_memory.footprint(self.module.with_functions(self.module.functions | {"backward": function}), sizes)
-        steps = [step for step in found.timeline if step.function == "backward"]
-        if name == COUNT:
-            return found.saved + max(step.held + step.gradients for step in steps) <= self.budget
-        extra = sum(each.nbytes for each in given if isinstance(each, Tensor))
-        return extra + max(step.held for step in steps) <= self.budget
+
+_parsed = cache(expr.parse_list)

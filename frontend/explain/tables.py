@@ -56,7 +56,7 @@ def short(op: str) -> str:
 
 def notes(graph: GraphReport) -> list[str]:
     traced = f". Each process traces it first, because {graph.why_traced}" * bool(graph.why_traced)
-    others = {"Repeated layers": graph.layers, "Rows without a gradient": graph.dead_rows}
+    others = {"Repeated layers": graph.layers, "Dead rows": graph.dead_rows}
     return [f"Cache: {graph.cache}{traced}", *(f"{title}: {text}" for title, text in others.items() if text)]
 
 

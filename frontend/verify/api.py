@@ -16,7 +16,6 @@ from torch.fx import GraphModule
 
 from fusecut.frontend import record
 from fusecut.frontend.backend import compile_graph
-from fusecut.frontend.labelled.skipping import SKIP_ROWS
 from fusecut.frontend.layers.calls import LAYERS
 from fusecut.frontend.rewrites import pipeline as rewrites
 from fusecut.frontend.trial import dynamo, snapshot
@@ -26,7 +25,6 @@ from fusecut.frontend.verify.observation import ERROR, GRADIENT, OUTPUT, WRITE, 
 from fusecut.frontend.verify.report import Verification
 from fusecut.pipelines import pipeline as passes
 from fusecut.pipelines.options import Options
-from fusecut.pipelines.tiling.live.live import LIVE_ROWS
 from fusecut.runtime import trace
 
 _TRAINING, _EVERYTHING = Scenario(0, is_partial=True), Scenario(1, is_partial=False)
@@ -155,7 +153,7 @@ class _Check:
         """Halves the list of optional steps, so that a model is compiled a few times and not once for each."""
         if found.replayed and not self.trial(replace(options, cuda_graphs=False)).differences:
             return _CUDA_GRAPHS
-        steps = (SKIP_ROWS, LIVE_ROWS, *rewrites.OPTIONAL, LAYERS, *passes.OPTIONAL)
+        steps = (*rewrites.OPTIONAL, LAYERS, *passes.OPTIONAL)
 
         @cache
         def cures(without: tuple[str, ...]) -> bool:

@@ -41,11 +41,6 @@ def run(module: Module, options: Options) -> None:
                     builder.erase(node)
 
 
-def _permuted(layout: Layout, order: Sequence[int]) -> Layout:
-    sizes, strides = (tuple(each[dim] for dim in order) for each in (layout.sizes, layout.strides))
-    return replace(layout, sizes=sizes, strides=strides, offset=0)
-
-
 def _applies(node: Node, target: Target) -> bool:
     image, weight, output = node.arg("input").layout, node.arg("weight").layout, node.arg("grad_output") or node.result
     layouts = [value.layout for value in (*node.operands, *node.results) if value.layout]
@@ -61,7 +56,7 @@ def _applies(node: Node, target: Target) -> bool:
     if expr.symbols(*node.arg("padding")):
         return False
     is_narrow = expr.example(window[1]) <= target.tuning.max_depthwise_columns
-    return is_narrow and all(_permuted(each, _CHANNELS_LAST).is_contiguous for each in (image, output.layout))
+    return is_narrow and all(each.permuted(_CHANNELS_LAST).is_contiguous for each in (image, output.layout))
 
 
 class _Lowering:
@@ -71,19 +66,19 @@ class _Lowering:
         self.padding, self.window = [padding[0], padding[-1]], list(self.weight.layout.sizes[2:])
 
     def image(self, value: Value) -> Value:
-        layout = _permuted(value.layout, _CHANNELS_LAST)
+        layout = value.layout.permuted(_CHANNELS_LAST)
         return self.add(graph.VIEW, [value], Layout.contiguous(layout.sizes, layout.dtype, layout.device))
 
     def as_result(self, value: Value, order: Sequence[int], like: Layout) -> Value:
-        view = self.add(graph.VIEW, [value], _permuted(value.layout, order))
+        view = self.add(graph.VIEW, [value], value.layout.permuted(order))
         return self.add(aten._to_copy.default, cast_arguments(view, like.dtype), like)
 
     def convolved(self, image: Value, padding: Sequence[Size], like: Layout, is_flipped: bool) -> Value:
-        taps = self.add(graph.VIEW, [self.weight], _permuted(self.weight.layout, (2, 3, 0)))
+        taps = self.add(graph.VIEW, [self.weight], self.weight.layout.permuted((2, 3, 0)))
         wide = Layout.contiguous(taps.layout.sizes, torch.float32, like.device)
         taps = self.add(aten._to_copy.default, cast_arguments(taps, torch.float32), wide)
         taps = self.add(aten.flip.default, [taps, [0, 1]], wide) if is_flipped else taps
-        result = Layout.contiguous(_permuted(like, _CHANNELS_LAST).sizes, like.dtype, like.device)
+        result = Layout.contiguous(like.permuted(_CHANNELS_LAST).sizes, like.dtype, like.device)
         made = self.add(depthwise.CONVOLVE, [self.image(image), taps, list(padding), list(like.sizes[2:])], result)
         return self.as_result(made, (0, 3, 1, 2), like)
 

@@ -7,7 +7,8 @@ price of a fourth matmul.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -24,6 +25,9 @@ from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.matmul import is_of_matrices
 from fusecut.dialects.tuning import Tuning
 from fusecut.pipelines.analysis import tangents
+from fusecut.pipelines.options import Options
+from fusecut.pipelines.tiling.live import sets
+from fusecut.pipelines.tiling.live.liveness import Space
 from fusecut.pipelines.tiling.region import Region, Untileable, wider_than
 from fusecut.pipelines.tiling.tiler import Tiler, even_bounds
 
@@ -31,7 +35,9 @@ aten = torch.ops.aten
 Method = Callable[[Region, Node, int], None]
 
 
-def run(function: Graph, tuning: Tuning) -> None:
+def run(function: Graph, tuning: Tuning, options: Options) -> None:
+    if attr.LIVE_ROWS in function.attrs:
+        _skip_rows(function, tuning, options)
     for matmul in [node for node in function.nodes if _is_large(node, tuning)]:
         if matmul not in function.nodes:  # a teacher's, which went with its student's
             continue
@@ -39,14 +45,52 @@ def run(function: Graph, tuning: Tuning) -> None:
         region = None
         try:
             if _is_output_layer(region := _region(Builder(function), matmul)):
-                _tile(function, matmul, _chunks(region, matmul, tuning))
+                methods: list[Method] = [_with_early_gradients, _with_recomputation]
+                methods = [_as_it_is] if matmul.is_backward else methods
+                _apply_first(methods, function, matmul, _chunks(region, matmul, tuning))
         except Untileable as reason:
             if region or columns >= tuning.min_output_widening * terms:
                 refusals.add(function, "tile", f"its logits stay whole: {reason}", matmul.source)
 
 
+def _skip_rows(function: Graph, tuning: Tuning, options: Options) -> None:
+    """Runs output layers on their live rows, which then are what is cut. Rows that a slice drops go first."""
+
+    def heads() -> list[Node]:
+        found = []
+        for matmul in (node for node in function.nodes if _is_large(node, tuning)):
+            with suppress(Untileable):
+                found += [matmul] if _is_output_layer(_region(Builder(function), matmul)) else []
+        return found
+
+    for matmul in (each for each in heads() if each in function.nodes):
+        with suppress(Untileable):
+            _apply_first([_only_sliced, _sliced_and_recomputed], function, matmul, 1)
+    found = heads()
+    with Builder(function) as builder:
+        for rows in dict.fromkeys(each.result.layout.sizes[:1] for each in found):
+            matmuls = tuple(each for each in found if each.result.layout.sizes[:1] == rows)
+            sets.compact(builder, Space(rows, matmuls), tuning, options)
+
+
+def _only_sliced(region: Region, matmul: Node, chunks: int) -> None:
+    if region.close().selection:
+        _as_it_is(region, matmul, chunks)
+
+
+def _sliced_and_recomputed(region: Region, matmul: Node, chunks: int) -> None:
+    wide = (step for step in region.steps.values() if step.node.result in region.wide)
+    if any(not x.seen_through(view)[1].is_whole for x in wide for _, view in region.builder.reads(x.node.result)):
+        _with_recomputation(region, matmul, chunks)
+
+
+def _as_it_is(region: Region, matmul: Node, chunks: int) -> None:
+    _cut(region.builder, matmul, chunks)
+
+
 def _is_large(node: Node, tuning: Tuning) -> bool:
-    if not is_of_matrices(node) or node.is_backward or node.result.nbytes <= tuning.row_chunk_bytes:
+    is_gradient = node.is_backward and attr.RECOMPUTED not in node.attrs
+    if not is_of_matrices(node) or is_gradient or node.result.nbytes <= tuning.row_chunk_bytes:
         return False
     terms, columns = map(expr.example, node.args[1].layout.sizes)
     return columns > terms
@@ -60,7 +104,8 @@ def _region(builder: Builder, matmul: Node) -> Region:
 def _is_output_layer(region: Region) -> bool:
     """In an MLP a matmul narrows the wide values again."""
     early = [node for node in region.steps if not node.is_backward and node.result not in region.wide]
-    return bool(early) and all(node.target != graph.MATMUL for node in early)
+    is_recomputed = attr.RECOMPUTED in next(iter(region.steps)).attrs
+    return is_recomputed or (bool(early) and all(node.target != graph.MATMUL for node in early))
 
 
 def _chunks(region: Region, matmul: Node, tuning: Tuning) -> int:
@@ -76,7 +121,7 @@ def _chunks(region: Region, matmul: Node, tuning: Tuning) -> int:
     return min(-(-matmul.result.nbytes // tuning.row_chunk_bytes), most)
 
 
-def _tile(function: Graph, matmul: Node, chunks: int) -> None:
+def _apply_first(methods: Sequence[Method], function: Graph, matmul: Node, chunks: int) -> None:
     """A method may find out that it does not apply after its first edits, so it is tried on a copy."""
 
     def apply(method: Method, to: Graph) -> None:
@@ -85,11 +130,10 @@ def _tile(function: Graph, matmul: Node, chunks: int) -> None:
             method(_region(builder, seed), seed, chunks)
             builder.remove_dead()
 
-    try:
-        apply(method := _with_early_gradients, function.copy())
-    except Untileable:
-        apply(method := _with_recomputation, function.copy())
-    apply(method, function)
+    for method in methods:
+        with suppress(*[Untileable] * (method is not methods[-1])):
+            apply(method, function.copy())
+            return apply(method, function)
 
 
 def _cut(builder: Builder, matmul: Node, chunks: int, prepare: Callable[[Region], None] | None = None) -> None:

@@ -18,6 +18,7 @@ from fusecut.dialects.facts.axes import Axes, axes_of, is_linear
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Node, Value
+from fusecut.dialects.ir.layout import Layout
 
 PAD = torch.ops.aten.constant_pad_nd.default
 # Takes a tensor, and the distance between its positions along the axis.
@@ -53,8 +54,34 @@ class Selection(NamedTuple):
         return Selection(tuple(size for size, _ in runs), tuple(stride for _, stride in runs), first, whole)
 
     @property
+    def count(self) -> Size:  # type: ignore[override]
+        return expr.product(self.sizes)
+
+    @property
     def is_prefix(self) -> bool:
-        return self.strides == (1,) and self.first == 0
+        return self.strides in ((), (1,)) and self.first == 0
+
+    @property
+    def is_whole(self) -> bool:
+        return self.is_prefix and self.count == self.whole
+
+
+def selected(view: Layout, offset: Size, pitch: Size, length: Size) -> tuple[list[int], Selection, Size] | None:
+    """The dimensions of a view that run along an axis of its root, what they select, and the other offset.
+
+    None if it mixes the axis's positions, which are `pitch` apart.
+    """
+    first = expr.exact_div(offset, pitch)
+    rest = reach = offset if first is None else 0
+    steps: dict[int, Size] = {}
+    for dim, (size, stride) in enumerate(zip(view.sizes, view.strides)):
+        if size != 1 and expr.exact_div(stride, pitch * length) is None:
+            if (step := expr.exact_div(stride, pitch)) is None:
+                reach += (size - 1) * stride
+            else:
+                steps[dim] = step
+    selection = Selection.of([view.sizes[dim] for dim in steps], list(steps.values()), first or 0, length)
+    return (list(steps), selection, rest) if expr.at_most(reach + 1, pitch) else None
 
 
 @dataclass(frozen=True)
@@ -90,21 +117,10 @@ class Step:
         return self.node.result.layout.strides[self.dims(self.node.result)[-1]]
 
     def seen_through(self, view: Value) -> tuple[list[int], Selection, Size]:
-        """The dimensions of a view of the result that run along the axis, what they select, and the other offset."""
-        layout, pitch = view.layout, self.pitch
-        first = expr.exact_div(view.offset, pitch)
-        rest = reach = view.offset if first is None else 0
-        steps: dict[int, Size] = {}
-        for dim, (size, stride) in enumerate(zip(layout.sizes, layout.strides)):
-            if size != 1 and expr.exact_div(stride, pitch * self.length) is None:
-                if (step := expr.exact_div(stride, pitch)) is None:
-                    reach += (size - 1) * stride
-                else:
-                    steps[dim] = step
-        if not steps or not expr.at_most(reach + 1, pitch):
+        """`selected`, for a view of the result."""
+        if not (found := selected(view.layout, view.offset, self.pitch, self.length)) or not found[0]:
             raise Untileable(f"the result of `{self.node.name}` is read in a shape that mixes its rows")
-        sizes = [layout.sizes[dim] for dim in steps]
-        return list(steps), Selection.of(sizes, list(steps.values()), first or 0, self.length), rest
+        return found
 
 
 class Region:
@@ -170,9 +186,9 @@ class Region:
             self._select(Selection.of(step.sizes, list(steps.values()), first, step.length))
 
     def _select(self, selection: Selection) -> None:
-        if selection.is_prefix and selection.sizes == (selection.whole,):
+        if selection.is_whole:
             return
-        is_fewer = expr.example(expr.product(selection.sizes)) < expr.example(selection.whole)
+        is_fewer = expr.example(selection.count) < expr.example(selection.whole)
         if not is_fewer or self.selection not in (None, selection):
             raise Untileable("its rows are reordered, or sliced in several ways")
         self.selection = selection
@@ -198,7 +214,7 @@ class Region:
                 zeros.add(node.result)
         if any(self.is_unsliced(expr.product(x.sizes)) and x.node.result not in zeros for x in self.results()):
             raise Untileable("some ops take a slice of its rows, and others all")
-        return expr.product(self.selection.sizes)
+        return self.selection.count
 
 
 def _step(node: Node, value: Value, dims: Sequence[int]) -> Step:

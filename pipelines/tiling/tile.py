@@ -14,16 +14,13 @@ from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir.graph import Module
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.tiling import activations, columns, losses
-from fusecut.pipelines.tiling.live import live
 
 
 def run(module: Module, options: Options) -> None:
     for name, function in module.functions.items():
-        if half := function.attrs.pop(attr.LIVE_ROWS, None):
-            live.run(function, half, module.tuning)
         if chunks := function.attrs.pop(attr.ROW_CHUNKS, 0):
             activations.run(function, chunks, module.tuning)
         if name == "backward" and module.target.has_generator:
             columns.run(function, module.target)
         if name in ("joint", "forward") and "backward" not in module.functions:
-            losses.run(function, module.tuning)
+            losses.run(function, module.tuning, options)

@@ -153,7 +153,9 @@ class Tiler:
     def joined(self, step: Step) -> Value:
         layout, dims, parts = self.node.result.layout, step.dims(self.node.result), self.parts[self.node]
         length = sum((part.layout.sizes[dims[-1]] for part in parts), 0)
-        whole = self.add(aten.cat.default, [list(parts), dims[-1]], _dense(layout, dims, length))
+        whole = parts[0]
+        if len(parts) > 1:
+            whole = self.add(aten.cat.default, [list(parts), dims[-1]], _dense(layout, dims, length))
         if not (kept := self.region.selection) or not self.is_unsliced(step.length):
             return self.view(whole, layout)
         window = _with_run(layout, dims, kept.sizes, [stride * step.pitch for stride in kept.strides])

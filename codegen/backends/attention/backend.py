@@ -14,10 +14,13 @@ from fusecut.codegen.backends.base import Backend, Launchable
 from fusecut.codegen.backends.loops.backend import LoopVariants
 from fusecut.codegen.kernel.kernel import AligningKernel, Kernel, Variants, shared_variants
 from fusecut.codegen.kernel.variant import Variant
+from fusecut.dialects import matmul
 from fusecut.dialects.attention import ops
+from fusecut.dialects.attention.either import Call
 from fusecut.dialects.attention.problem import Problem, describe, structure
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Graph, Node
+from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.target import Target
 
 _NAMES = {"output": "forward", "key_gradient": "backward_keys", "value_gradient": "backward_keys"}
@@ -47,6 +50,13 @@ class AttentionBackend(Backend):
         return (
             sum(op.target in ops.STEPS for op in node.body.nodes) * work / target.processor(problem.device).matrix_rate
         )
+
+    def attention_seconds(self, call: Call, like: Layout, target: Target) -> float:
+        tuning, cores = target.tuning, schedule.CORES[target.processor(like.device).matrix_instruction]
+        rate = matmul.matrix_rate(target, like.device, like.dtype.itemsize) * tuning.attention_rate
+        is_light = schedule.is_light(call.sizes[4], call.has_dropout, cores, tuning)
+        slowdown = tuning.light_attention_slowdown if is_light else tuning.heavy_attention_slowdown
+        return call.operations / rate * (tuning.dense_bias_slowdown if call.masking == "bias" else slowdown)
 
     def workspace(self, node: Node, target: Target) -> int:
         problem = _problem(node.body)

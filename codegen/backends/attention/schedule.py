@@ -21,7 +21,9 @@ from fusecut.codegen.tiles.wgmma import Wgmma
 from fusecut.dialects.attention.problem import Problem
 from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.ir import expr
+from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.target import Processor
+from fusecut.dialects.tuning import Tuning
 
 CORES: dict[str, type[TensorCores]] = {"wgmma": Wgmma, "mma": Mma}
 # The widest result of one instruction. It is also as many sums as a thread's registers hold beside a tile.
@@ -96,3 +98,8 @@ def _dispatch(name: str, problem: Problem, formulas: Formulas, plan: Plan, wide:
     cores.each_workgroup(blocks, lambda number: emit(Block(problem, plan, cores, number), formulas))
     dispatch = cores.interface.dispatch(name, blocks, plan.threads, cores.target, plan.resident)
     return replace(dispatch, shared_bytes=plan.shared_bytes(problem))
+
+
+def is_light(size: Size, has_dropout: bool, cores: type[TensorCores], tuning: Tuning) -> bool:
+    """Whether the kernels for heads of this size come close to the library's without a mask."""
+    return cores.rivals_the_library and not has_dropout and expr.example(size) <= tuning.max_narrow_head

@@ -15,7 +15,7 @@ from torch import fx
 from fusecut.frontend.errors import Refused
 from fusecut.frontend.graphs.dynamo_graph import bodies_of, copy_of, hint
 from fusecut.frontend.graphs.effects import Effects
-from fusecut.frontend.rewrites.attention.choice import is_always_generated
+from fusecut.frontend.rewrites.attention.choice import is_worth_reading
 from fusecut.frontend.rewrites.attention.library_calls import Rewriter, chooses_kernels
 from fusecut.frontend.rewrites.attention.matching import Match, Refuse, find_given_masks, find_matches, is_library_call
 from fusecut.frontend.rewrites.attention.reading import MaskReading
@@ -62,7 +62,7 @@ def _checkpoints(graph: fx.Graph) -> dict[fx.Node, fx.Graph]:
 
 
 def _scopes(graph: fx.Graph, context: Context, refuse: Refuse) -> list[tuple[Effects, list[Match]]]:
-    """The matches of the graph and of each checkpoint, less those that are generated whatever their masks hold."""
+    """The matches of the graph and of each checkpoint, less those whose masks are not worth reading."""
     options, outer = context.options, Effects(graph)
     scopes = [(outer, find_matches(graph, outer, options.eager_random, refuse))]
     chooses = chooses_kernels(outer.switches)
@@ -73,7 +73,7 @@ def _scopes(graph: fx.Graph, context: Context, refuse: Refuse) -> list[tuple[Eff
         return scopes
     count = sum(len(found) for _, found in scopes)
     return [
-        (effects, [x for x in found if x.keeps_eagers_kernel or not is_always_generated(x, context, count)])
+        (effects, [x for x in found if x.keeps_eagers_kernel or is_worth_reading(x, context, count)])
         for effects, found in scopes
     ]
 

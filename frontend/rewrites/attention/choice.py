@@ -1,4 +1,4 @@
-"""Which attention is generated, and which stays with the library."""
+"""Which attention can be generated, and for which of the library's calls it is worth reading the mask."""
 
 from __future__ import annotations
 
@@ -54,22 +54,20 @@ def has_dense_bias(match: Match) -> bool:
     return mask.requires_grad or (mask.dim() > 2 and not same(mask.shape[-3], 1) and not same(mask.stride(-3), 0))
 
 
-def is_always_generated(match: Match, context: Context, count: float = math.inf) -> bool:
-    """Whether one of a graph's `count` attentions is generated even if its mask is causal or all true."""
+def is_worth_reading(match: Match, context: Context, count: int) -> bool:
+    """Whether the library might win one of a graph's `count` attentions, if its mask turns out causal or all true."""
     result, query, value = example(match.result), example(match.query).shape, example(match.value).shape
-    target = context.target
-    cores = schedule.CORES.get(target.processor(str(result.device)).matrix_instruction)
-    if not cores or not cores.rivals_the_library or why_not_tiled(result, query, value, target):
-        return False
-    if has_dense_bias(match) or not same(query[0], value[0]):
-        return False
-    if not all(isinstance(length, int) for length in match.lengths):  # cuDNN plans for each new length, for 150 ms
+    cores = schedule.CORES.get(context.target.processor(str(result.device)).matrix_instruction)
+    if not cores or not cores.rivals_the_library or why_not_tiled(result, query, value, context.target):
         return True
+    if has_dense_bias(match) or not same(query[0], value[0]) or match.mask_to_read is None:
+        return True
+    if not all(isinstance(length, int) for length in match.lengths):
+        return False
     # A mask that is made from data is seldom causal, and reading it would wait for the device before each call.
-    needs_a_wait = match.mask_to_read is not None and dependence(recipe(match.mask_to_read.node)) is Dependence.DATA
-    if needs_a_wait and count * math.prod(map(hint, (*query[:-1], value[-2]))) < context.tuning.min_scores_for_a_wait:
+    if dependence(recipe(match.mask_to_read.node)) is not Dependence.DATA:
         return True
-    if match.has_dropout or max(hint(query[-1]), hint(value[-1])) > context.tuning.max_narrow_head:
-        return False
-    # cuDNN's backward sums the queries' gradient in float32, and has workspaces whose size no plan can know.
-    return needs_a_wait or (context.options.memory_budget is not None and result.requires_grad)
+    is_large = count * math.prod(map(hint, (*query[:-1], value[-2]))) >= context.tuning.min_scores_for_a_wait
+    return is_large and not schedule.is_light(
+        max(hint(query[-1]), hint(value[-1])), match.has_dropout, cores, context.tuning
+    )

@@ -6,9 +6,11 @@ import math
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusecut.dialects.attention import ops
+from fusecut.dialects.attention.either import EITHER, Call
 from fusecut.frontend.graphs.dynamo_graph import hint
 
 _SEEDS = 1 << 62
@@ -74,6 +76,45 @@ class _Attend(torch.autograd.Function):
         return ops.SCORE_GRADIENT(grad, scores, value, rows, seed, ctx.dropout), _summed(of_value, value), None, None
 
 
+class _Fork(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, operand: Tensor, call: Call) -> tuple[Tensor, Tensor]:
+        ctx.call = call
+        return operand.view_as(operand), operand.view_as(operand)
+
+    @staticmethod
+    def backward(ctx: Any, of_library: Tensor, of_generated: Tensor) -> tuple[Tensor | None, ...]:
+        return EITHER(of_library, of_generated, *ctx.call), None
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, library: Tensor, generated: Tensor, call: Call) -> Tensor:
+        return EITHER(library, generated, *call)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, grad, None
+
+
+def both_ways(
+    repeats: int, masking: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *rest: Any
+) -> Tensor:
+    """The library's call and `in_steps`, for `choose-attention`. The first gets each key's head `repeats` times."""
+    operands, (dropout, is_causal, scale, *_) = (query, key, value, mask), rest
+    is_trained = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in operands)
+    sizes = [*query.shape[:3], key.shape[2], max(int(query.shape[3]), int(value.shape[3]))]
+    call = Call(sizes, masking, bool(dropout), is_trained)
+    theirs, ours = zip(*(_Fork.apply(x, call) if x is not None and x.requires_grad else (x, x) for x in operands))
+    shared = [x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) if repeats > 1 else x for x in theirs[1:3]]
+    is_grouped = bool(shared[0].shape[1] != query.shape[1])
+    with torch.autocast(query.device.type, enabled=False):
+        library = F.scaled_dot_product_attention(
+            theirs[0], *shared, theirs[3], dropout, is_causal, scale=scale, enable_gqa=is_grouped
+        )
+    return _Join.apply(library, in_steps(*ours, *rest), call)
+
+
 def scores_of(query: Tensor, key: Tensor, *settings: Any) -> Tensor:
     return _Scores.apply(query, key, Settings(*settings))
 
@@ -83,7 +124,24 @@ def attend(scores: Tensor, value: Tensor, dropout: float, *settings: Any) -> tup
     return _Attend.apply(scores.float(), value, float(dropout), Settings(*settings))
 
 
-def masked_scores(scores: Tensor, mask: Tensor | None, is_causal: bool, scale: float, dropped: float) -> Tensor:
+def in_steps(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    dropout: float,
+    is_causal: bool,
+    scale: float | None,
+    dropped: float,
+    *settings: Any,
+) -> Tensor:
+    """A call of the library."""
+    scale = query.shape[3] ** -0.5 if scale is None else scale
+    scores = _masked_scores(scores_of(query, key, *settings), mask, is_causal, scale, dropped)
+    return attend(scores, value, dropout, *settings)[0]
+
+
+def _masked_scores(scores: Tensor, mask: Tensor | None, is_causal: bool, scale: float, dropped: float) -> Tensor:
     """As `scaled_dot_product_attention` scales and masks them. `dropped` is what a boolean mask adds to a score."""
     scores = scores * float(scale)
     if is_causal:

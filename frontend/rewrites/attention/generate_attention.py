@@ -2,8 +2,8 @@
 
     sdpa(q, k, v, attn_mask=mask)       ->      attend((scores(q, k) * scale).masked_fill(~mask, -inf), v)
 
-It takes `flex_attention`, attention that is written out, and the calls of the library that would be slower or would
-store their scores. `choice.py` draws the line.
+It takes `flex_attention`, attention that is written out, and the calls of the library. Where the library has a fused
+kernel, the call stays beside the steps, and `choose-attention` keeps one of the two.
 """
 
 from __future__ import annotations
@@ -142,36 +142,31 @@ class _Rewriter:
             nodes[1:] = (emit(at, "expand", node, emit(at, "size", given[0], 0), -1, -1, -1) for node in nodes[1:])
         return nodes
 
-    def takes(self, match: Match) -> bool:
-        """Whether a call of the library is better generated."""
-        result, query, value = example(match.result), example(match.query).shape, example(match.value).shape
-        if choice.why_not_tiled(result, query, value, self.target):
-            return (
-                choice.gains_from_blocks(result, query, value, self.target)
-                and selected_kernel(match) == SDPBackend.MATH
-            )
-        if choice.is_always_generated(match, self.context):
-            return True
-        return match.applied is not None and not choice.has_dense_bias(match)
-
     def from_library(self, node: fx.Node) -> None:
         match, result = library_call(node), example(node)
-        if not self.takes(match):
+        shapes = example(match.query).shape, example(match.value).shape
+        is_tiled = not choice.why_not_tiled(result, *shapes, self.target)
+        if not is_tiled and not choice.gains_from_blocks(result, *shapes, self.target):
+            return
+        stores_scores = selected_kernel(match) == SDPBackend.MATH
+        if not is_tiled and not stores_scores:
             return
         self.check_dropout(match.dropout)
-        mask, is_causal = example(match.applied), bool(example(match.is_causal))
+        applied, is_causal = match.applied, bool(example(match.is_causal))
         query, key, value = self.operands(node, result.dtype, match.query, match.key, match.value)
-        settings = self.settings(query, key, value, True, result)
-        scale = example(query).shape[3] ** -0.5 if match.scale is None else match.scale
-        scores = emit(node, differentiable.scores_of, query, key, *settings)
-        applied = match.applied
-        if applied and mask.is_floating_point() and example(match.query).dtype != result.dtype:
+        if applied and example(applied).is_floating_point() and example(match.query).dtype != result.dtype:
             applied = self.cast(node, applied, result.dtype)
-        scale = scale if isinstance(scale, fx.Node) else float(scale)
-        scores = emit(node, differentiable.masked_scores, scores, applied, is_causal, scale, _dropped_score(match))
-        output = emit(
-            node, operator.getitem, emit(node, differentiable.attend, scores, value, match.dropout, *settings), 0
-        )
+        scale = match.scale if match.scale is None or isinstance(match.scale, fx.Node) else float(match.scale)
+        settings = self.settings(query, key, value, True, result)
+        args = query, key, value, applied, match.dropout, is_causal, scale, _dropped_score(match), *settings
+        if stores_scores:
+            output = emit(node, differentiable.in_steps, *args)
+        else:
+            repeats = hint(example(match.key).shape[1]) // hint(example(key).shape[1])
+            masking = (
+                "bias" if choice.has_dense_bias(match) else "mask" if applied else "causal" if is_causal else "none"
+            )
+            output = emit(node, differentiable.both_ways, repeats, masking, *args)
         self.replaced[node] = laid_out_like(node, output, self.effects, is_saved_in_eager=True)
 
     def from_flex(self, node: fx.Node) -> None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
 
 import torch
 
@@ -21,7 +20,8 @@ aten = torch.ops.aten
 ROW_DIMS = (0, 2)
 
 
-class Scores(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Scores:
     """A function that gives what the softmax takes, whatever queries and keys are, and its operands."""
 
     body: Graph
@@ -111,7 +111,7 @@ def _generated_scores(node: Node) -> Scores:
 def _library_scores(attention: Attention) -> Scores:
     """With as many queries as keys, the libraries agree on what is causal."""
     node, query = attention.node, attention.query.layout
-    bias, length = node.arg("attn_bias") or node.arg("attn_mask"), query.sizes[2]
+    bias, length = node.arg("attn_bias") or node.arg("attn_mask"), attention.key.layout.sizes[2]
     nodes = [_unknown((*query.sizes[:3], length), query.device)]
     args, like = [bias.twin()] if bias else [], nodes[0].result.layout
 
@@ -120,7 +120,7 @@ def _library_scores(attention: Attention) -> Scores:
         return nodes[-1].result
 
     scores = add(aten.add.Tensor, [nodes[0].result, args[0], 1], like) if bias else nodes[0].result
-    if node.arg("is_causal"):
+    if node.arg("is_causal") and length == query.sizes[2]:
         line = Layout.contiguous([length], torch.int64, query.device)
         keys = add(aten.arange.default, [length, torch.int64, None, torch.device(query.device), None], line)
         queries = add(graph.VIEW, [keys], replace(line, sizes=(length, 1), strides=(1, 1)))
@@ -141,9 +141,3 @@ def with_seen(scores: Scores) -> Graph:
         builder.rewrite(step, [*step.args[:2], peaks])
     step.results[1].layout = Layout.contiguous(peaks, torch.float32, layout.device)
     return body
-
-
-def seen_by(builder: Builder, scores: Scores, queries: Value) -> Value:
-    body = with_seen(scores)
-    node = Node(graph.ATTENTION, [*scores.operands, queries], [each.twin() for each in body.outputs], body=body)
-    return builder.insert(node, None).result

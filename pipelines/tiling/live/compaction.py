@@ -1,7 +1,7 @@
 """Replaces ops by copies that run on a set of rows, with gathers into those and back out of them.
 
 A copy's result keeps its rank, with all rows in the last of their dimensions and outermost in memory. The rows are
-filled up to a multiple with repeats of the first, in which each gradient is made zero.
+filled up to a multiple with repeats of the last, in which each gradient is made zero.
 """
 
 from __future__ import annotations

@@ -1,31 +1,34 @@
-"""Decides which ops of backward can run on the live rows alone. It edits nothing.
+"""Decides which ops can run on the live rows of one space alone. It edits nothing.
 
 Two facts allow it. A gradient is zero in the dead rows, which a linear op keeps so and a sum over rows may ignore. And
-a recomputed value is read only in the rows in which it meets such a gradient.
+any other value is read only in the rows in which it meets such a gradient, or passes a gate.
 
-Both hold for one of two sets of rows, which are found when the program runs. OWN are those in which a source, a
-gradient that enters the rows from elsewhere, is not zero. SEEN also has every key that one of its queries can see.
+Both hold for one of two sets of rows, which are found when the program runs. OWN are the rows of the sources: the
+gradients that enter the space from elsewhere, and the gates through which values leave it. SEEN also has every key
+that one of those can see.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 from fusecut.dialects import facts
-from fusecut.dialects.attention.problem import describe, structure
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.facts import Kind
 from fusecut.dialects.facts.axes import is_linear
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Node, Value
-from fusecut.dialects.loops.elements import Unfusable
+from fusecut.dialects.live_rows import LIVE_ROWS
 from fusecut.dialects.matmul import is_of_matrices, operations
 from fusecut.dialects.tuning import Tuning
 from fusecut.pipelines.analysis import tangents
-from fusecut.pipelines.tiling.live.attention import ROW_DIMS, Attention, Scores, with_seen
-from fusecut.pipelines.tiling.live.rows import Rows
+from fusecut.pipelines.tiling.live.attention import ROW_DIMS, Attention, Scores
+from fusecut.pipelines.tiling.live.flags import Flags, Nonzero
+from fusecut.pipelines.tiling.live.gates import Gates
+from fusecut.pipelines.tiling.live.rows import Rows, dims_with
 from fusecut.pipelines.tiling.region import Step
 
 Place = tuple[Value, tuple[int, ...]]
@@ -37,19 +40,50 @@ class Level(IntEnum):
     ALL = 2
 
 
+class Space(NamedTuple):
+    """Rows that hang together: those of some matmuls, or of all attention with this batch and length."""
+
+    shape: tuple[Size, ...]
+    matmuls: Sequence[Node] = ()
+
+    @property
+    def count(self) -> Size:  # type: ignore[override]
+        return expr.product(self.shape)
+
+
+def _attentions(builder: Builder) -> dict[Node, Attention]:
+    return {node: found for node in builder if (found := Attention.of(node))}
+
+
+def spaces_of(builder: Builder) -> list[Space]:
+    """From the function's results inwards, as a decoder's come before its encoder's."""
+    attentions = list(_attentions(builder).values())
+    if attentions := [each for each in attentions if each.tangent] or attentions[::-1]:
+        return list(dict.fromkeys(Space(tuple(x.query.layout.sizes[dim] for dim in ROW_DIMS)) for x in attentions))
+    # A weight's gradient has the rows as the terms of its sums, and takes them transposed.
+    matmuls = [node for node in builder if is_of_matrices(node) and node.args[0].layout.strides[1] == 1]
+    matmuls = [node for node in matmuls if not any(name.startswith("slive") for name in node.symbols)]
+    longest = max(matmuls, key=lambda node: expr.example(operations(node)), default=None)
+    return [Space(longest.result.layout.sizes[:1], (longest,))] if longest else []
+
+
 class Liveness:
-    def __init__(self, builder: Builder, tuning: Tuning) -> None:
+    def __init__(self, builder: Builder, space: Space, tuning: Tuning, is_backward: bool) -> None:
+        """A backward alone may look at its gradients to find their rows. Other functions have only their data."""
         self.builder, self.tuning, self.nodes = builder, tuning, [each for each in builder if not each.is_view]
-        self.gradients = tangents.dependence(builder.function)
-        self.attentions = {node: found for node in self.nodes if (found := Attention.of(node))}
-        # The sizes of the rows' axis, as attention has them: the batch and its length. Else only their product.
-        self.shape: tuple[Size, ...] = ()
-        self.rows = self._rows()
-        self.sources: dict[Place, None] = {}
-        # The values that are zero outside a set of rows, and those that cannot be made before the sets are known.
+        self.shape, self.is_backward = space.shape, is_backward
+        self.gradients, self.attentions = tangents.dependence(builder.function), _attentions(builder)
+        self.gates = Gates(builder, self.attentions, tuning)
+        seeds: list[Place] = [(node.result, (0,)) for node in space.matmuls if node.result in builder]
+        seeds += [(each, ROW_DIMS) for x in self.attentions.values() for each in _matrices(x) if self.is_on(each)]
+        self.rows = Rows(builder, space.count, seeds)
+        self.sources: dict[Flags, None] = {}
+        self.entries: set[Place] = set()
+        # The values that are zero outside a set of rows, all that follow from those, and all that need the sets.
         self.zero: dict[Value, Level] = {}
+        self.following: set[Value] = set()
         self.late: set[Value] = set()
-        self.masks: dict[tuple, Scores] = {}
+        self.masks: dict[Scores, None] = {}
         # The attentions whose mask is among those, and the backwards that get zeros in their dead queries.
         self.masked: set[Node] = set()
         self.passed: set[Node] = set()
@@ -58,24 +92,12 @@ class Liveness:
         self.mixer: Node | None = None
         for node in self.nodes:
             self._find_zeros(node)
-        early = [*(value for value, _ in self.sources), *(x for each in self.masks.values() for x in each.operands)]
-        self.early = graph.producers(value.node for value in early if value.node)
-        # Counting the rows makes these. It is cheaper to make the other early values again.
-        self.carried = [node for node in self.nodes if node in self.early and facts.kind_of(node) is Kind.LIBRARY]
+        looked_at = [value for value, _ in self.entries if self._can_look_at(value)]
+        looked_at += [each for mask in self.masks for each in mask.operands]
+        needed = graph.producers(value.node for value in looked_at if value.node)
+        # Counting the rows makes these whole.
+        self.counted = {node for node in needed if facts.kind_of(node) is Kind.LIBRARY}
         self._find_unread_rows()
-
-    def _rows(self) -> Rows:
-        """Those of the first attention in backward, or else of the longest matmul."""
-        if first := next((each.tangent for each in self.attentions.values() if each.tangent), None):
-            self.shape = tuple(first.layout.sizes[dim] for dim in ROW_DIMS)
-            seeds = [(each, ROW_DIMS) for x in self.attentions.values() for each in _matrices(x) if self.is_on(each)]
-            return Rows(self.builder, expr.product(self.shape), seeds)
-        matmuls = [node for node in self.nodes if is_of_matrices(node) and node.args[0] in self.gradients]
-        # A weight's gradient has the rows as the terms of its sums, and takes them transposed.
-        matmuls = [node for node in matmuls if node.args[0].layout.strides[1] == 1]
-        longest = max(matmuls, key=lambda node: expr.example(operations(node)), default=None)
-        self.shape = longest.result.layout.sizes[:1] if longest else (0,)
-        return Rows(self.builder, self.shape[0], [(longest.result, (0,))] if longest else [])
 
     def is_on(self, matrix: Value) -> bool:
         """Whether an attention's matrix has these rows."""
@@ -83,35 +105,46 @@ class Liveness:
 
     def zero_outside(self, value: Value, dims: Sequence[int]) -> Level:
         """As far as it is known by now."""
-        if (value, tuple(dims)) in self.sources:
+        if (value, tuple(dims)) in self.entries:
             return Level.OWN
         return self.zero[value.root] if value.root in self.zero and self.rows.connects(value, dims) else Level.ALL
 
-    def _as_gradient(self, value: Value, dims: Sequence[int]) -> Level:
-        """The same, if it becomes a source where it can."""
-        if value in self.gradients and self.rows.has_all(value, dims) and value.layout.dtype.is_floating_point:
-            if value.root not in self.late:
-                return Level.OWN
-            if self.zero_outside(value, dims) is Level.ALL:
-                self.mixer = self.mixer or value.root.node
-        return self.zero_outside(value, dims)
+    def _can_look_at(self, gradient: Value) -> bool:
+        return self.is_backward and gradient.root not in self.late
+
+    def _source(self, value: Value, dims: tuple[int, ...]) -> Flags:
+        """The rows of a gradient of which nothing is known yet."""
+        is_ours = value in self.gradients and self.rows.has_all(value, dims) and value.layout.dtype.is_floating_point
+        if not is_ours or self.zero_outside(value, dims) is not Level.ALL:
+            return True
+        if value.root in self.following:
+            self.mixer = self.mixer or value.root.node
+            return True
+        return Nonzero(value, dims) if self._can_look_at(value) else self.gates.support(value, dims)
+
+    def _as_gradient(self, value: Value, dims: tuple[int, ...]) -> Level:
+        """`zero_outside`, if it becomes a source where it can."""
+        return self.zero_outside(value, dims) if self._source(value, dims) is True else Level.OWN
 
     def _take_sources(self, places: Sequence[Place]) -> None:
-        self.sources.update(dict.fromkeys(place for place in places if place[0].root not in self.late))
+        found = {place: flags for place in places if (flags := self._source(*place)) is not True}
+        self.sources.update(dict.fromkeys(found.values()))
+        self.entries.update(found)
 
     def _find_zeros(self, node: Node) -> None:
-        is_late = bool(facts.why_not_repeatable(node)) or any(each.root in self.late for each in node.operands)
+        roots = [each.root for each in node.operands]
+        follows = not self.following.isdisjoint(roots)
         if step := self.rows.steps.get(node):
             # A few numbers for each row, such as a loss's gradient, may yet meet a mask.
-            is_narrow = expr.example(node.result.layout.numel) <= self.tuning.max_narrow_row * expr.example(
-                self.rows.count
-            )
-            is_late |= (is_late or not is_narrow or step.is_folded) and self._keeps_zeros(step)
+            width = expr.example(node.result.layout.numel) // expr.example(self.rows.count)
+            follows |= (follows or width > self.tuning.max_narrow_row or step.is_folded) and self._keeps_zeros(step)
         elif (attention := self.attentions.get(node)) and attention.tangent and self.is_on(attention.query):
-            is_late |= self._through_attention(attention, attention.tangent)
+            follows |= self._through_attention(attention, attention.tangent)
         elif attention and not attention.tangent:
             self._has_a_mask(attention)
-        self.late.update(node.results if is_late else ())
+        self.following.update(node.results if follows else ())
+        if follows or node.target == LIVE_ROWS or facts.why_not_repeatable(node) or not self.late.isdisjoint(roots):
+            self.late.update(node.results)
 
     def _keeps_zeros(self, step: Step) -> bool:
         places = [(each, tuple(step.dims(each))) for each in step.axes.operands]
@@ -143,15 +176,11 @@ class Liveness:
         """Whether SEEN has all keys that its queries see here, and may yet lack some."""
         if not self.is_on(attention.query) or not self.is_on(attention.key):
             return False
-        scores = attention.scores()
-        key = structure(scores.body), *((each.root, each.offset) for each in scores.operands)
-        if key not in self.masks:
-            makers = graph.producers(each.node for each in scores.operands if each.node)
-            if len(self.masks) == self.tuning.max_live_masks or any(x.root in self.late for x in scores.operands):
-                return False
-            if any(node.target in graph.ROOTS for node in makers) or not _drops_keys(scores):
-                return False
-            self.masks[key] = scores
+        if not (scores := self.gates.mask_of(attention)):
+            return False
+        if scores not in self.masks and len(self.masks) == self.tuning.max_live_masks:
+            return False
+        self.masks[scores] = None
         self.masked.add(attention.node)
         return True
 
@@ -160,7 +189,8 @@ class Liveness:
         read = dict.fromkeys((each.root for each in self.builder.returned), Level.ALL)
         # What some op takes in its full shape.
         whole = set(read)
-        for node in (each for each in reversed(self.nodes) if each not in self.carried):
+        exits: dict[Value, list[Flags]] = {}
+        for node in (each for each in reversed(self.nodes) if each not in self.counted):
             step, attention = self.rows.steps.get(node), self.attentions.get(node)
             level = self.levels.get(node, max((read.get(each, Level.OWN) for each in node.results), default=Level.ALL))
             if step and (node in self.levels or not step.is_folded):
@@ -170,21 +200,40 @@ class Liveness:
             else:
                 needs = self._read_by_attention(attention, level) if attention else {}
             for operand in node.operands:
-                read[operand.root] = max(read.get(operand.root, Level.OWN), needs.get(operand, Level.ALL))
-                whole.update([operand.root] if node not in self.levels else [])
+                root, need = operand.root, needs.get(operand, Level.ALL)
+                if (
+                    need is Level.ALL
+                    and read.get(root) is not Level.ALL
+                    and (flags := self._exit(node, operand)) is not True
+                ):
+                    need = Level.OWN
+                    exits.setdefault(root, []).append(flags)
+                read[root] = max(read.get(root, Level.OWN), need)
+                whole.update([root] if node not in self.levels else [])
+        self.sources |= {each: None for root, found in exits.items() if read[root] is not Level.ALL for each in found}
         # What follows from the live rows alone stays with them, so that only attention ever meets the others' zeros.
-        partial: set[Node | None] = set()
+        partial: set[Value] = set()
         for node in self.nodes:
-            step = self.rows.steps.get(node)
-            if step and not step.is_folded and node.result not in self.zero and node not in self.carried:
-                level = read.get(node.result, Level.OWN)
-                if self._may_skip(node, level) and any(each.root.node in partial for each in node.operands):
+            step, follows = self.rows.steps.get(node), any(each.root in partial for each in node.operands)
+            if step and not step.is_folded and node.result not in self.zero and node not in self.counted:
+                if follows and self._may_skip(node, level := read.get(node.result, Level.OWN)):
                     self.levels[node] = level
-                partial.update([node] if node in self.levels else [])
+                partial.update([node.result] if node in self.levels else [])
+            elif follows and (attention := self.attentions.get(node)) and not attention.tangent:
+                partial.update(attention.for_queries)
+
+    def _exit(self, reader: Node, view: Value) -> Flags:
+        """The rows of an activation that an op reads which itself runs on all."""
+        root = view.root
+        if root not in self.rows.runs or root in self.gates.early or root in self.gradients or not root.node:
+            return True
+        if (attention := self.attentions.get(reader)) and self.is_on(attention.query):
+            return True
+        return self.gates.demand(reader, view, dims_with(root.layout, self.rows.runs[root]) or ())
 
     def _may_skip(self, node: Node, level: Level) -> bool:
         """A gradient's zeros might not suit an op that is not linear, in the rows that fill up a set."""
-        return level is not Level.ALL and node.result not in self.late
+        return level is not Level.ALL and node.result not in self.following
 
     def _read_by_attention(self, attention: Attention, level: Level) -> dict[Value, Level]:
         """Dead queries and keys may be zeros, if forward has run again on the same, so that weights stay below 1."""
@@ -202,7 +251,9 @@ class Liveness:
 
     def _is_rerun(self, backward: Attention) -> bool:
         maker = (peaks := backward.peaks) and peaks.root.node
-        makers = graph.producers([maker] if maker else [], through=lambda node: node not in self.attentions)
+        makers = graph.producers(
+            [maker] if maker and maker not in self.attentions else [], through=lambda node: node not in self.attentions
+        )
         found = {maker, *(each.root.node for node in makers - self.attentions.keys() for each in node.operands)}
         forwards = [self.attentions[node] for node in found if node and node in self.attentions]
         return [(x.query.root, x.key.root) for x in forwards] == [(backward.query.root, backward.key.root)]
@@ -211,10 +262,3 @@ class Liveness:
 def _matrices(attention: Attention) -> list[Value]:
     others = attention.of_queries, attention.of_keys, attention.for_queries, attention.for_keys
     return [*filter(None, [attention.tangent]), attention.query, attention.key, *(x for each in others for x in each)]
-
-
-def _drops_keys(scores: Scores) -> bool:
-    try:
-        return not describe(with_seen(scores)).mask.floor.is_const()
-    except Unfusable:
-        return False

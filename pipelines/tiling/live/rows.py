@@ -19,7 +19,7 @@ def runs_of(layout: Layout, dims: Sequence[int]) -> Selection:
     return Selection.of([layout.sizes[dim] for dim in dims], [layout.strides[dim] for dim in dims])
 
 
-def _dims_with(layout: Layout, runs: Selection) -> list[int] | None:
+def dims_with(layout: Layout, runs: Selection) -> list[int] | None:
     """The dimensions that step through these positions, from the outermost."""
     found: list[int] = []
     for size, stride in zip(reversed(runs.sizes), reversed(runs.strides)):
@@ -70,7 +70,7 @@ class Rows:
     def has_all(self, value: Value, dims: Sequence[int]) -> bool:
         """Whether these dimensions give each row elements of its own."""
         runs = runs_of(value.layout, dims)
-        return expr.product(runs.sizes) == self.count and 0 not in runs.strides
+        return runs.count == self.count and 0 not in runs.strides
 
     def connects(self, view: Value, dims: Sequence[int]) -> bool:
         """Whether each row of the view lies in that row of its root."""
@@ -81,20 +81,20 @@ class Rows:
         root, runs = value.root, runs_of(value.layout, dims)
         if root in self.runs or not self.has_all(value, dims) or root.layout.opaque is not None:
             return []
-        if not root.layout.is_dense or (own := _dims_with(root.layout, runs)) is None:
+        if not root.layout.is_dense or (own := dims_with(root.layout, runs)) is None:
             return []
         self.runs[root] = runs
         touching = [(root.node, root, own)]
-        touching += [(x, view, _dims_with(view.layout, runs) or []) for x, view in self.builder.reads(root)]
+        touching += [(x, view, dims_with(view.layout, runs) or []) for x, view in self.builder.reads(root)]
         found: list[tuple[Value, Sequence[int]]] = []
         for node, view, axis in touching:
-            if node and axis and node not in self.steps and (step := _step(node, view, axis)):
+            if node and axis and node not in self.steps and (step := step_of(node, view, axis)):
                 self.steps[node] = step
                 found += [(each, step.dims(each)) for each in (node.result, *step.axes.operands)]
         return found
 
 
-def _step(node: Node, value: Value, dims: Sequence[int]) -> Step | None:
+def step_of(node: Node, value: Value, dims: Sequence[int]) -> Step | None:
     if facts.has_effect(node) or not (axes := axes_of(node)) or not axes.operands:
         return None
     if any(each.layout and each not in axes.operands for each in node.operands):

@@ -1,8 +1,8 @@
-// RUN: %opt --form-matmuls --tile --split-input-file %s | %filecheck %s
+// RUN: %opt --form-matmuls --live-rows --split-input-file %s | %filecheck %s
 
 // The rows whose tangent is not all zero are gathered, multiplied, and put back among zeros.
 // CHECK-LABEL: @backward
-// CHECK-SAME: fusecut.size = "[[ROWS:sown_[0-9]+]]"
+// CHECK-SAME: fusecut.size = "[[ROWS:slive0_[0-9]+]]"
 // CHECK: torch.aten.index_select
 // CHECK: "fusecut.matmul"{{.*}}[[ROWS]]{{.*}}-> !torch.vtensor<[?,512],f32>
 !rows = !torch.vtensor<[4096,512],f32>

@@ -1,1 +1,0 @@
-"""Skips the rows without a label before the output layer."""
