@@ -260,6 +260,12 @@ class Tuning:
     # The sets of sizes that have graphs. After so many calls in a row, another takes the place of the oldest.
     max_replayed_sizes: int = 32
     calls_to_displace: int = 8
+    # Where this many times more sizes are multiples of the step than not, each is recorded when it first comes.
+    size_step: int = 8
+    min_rounded_ratio: int = 3
+    max_rounded_sizes: int = 512
+    # The sets of sizes within one step that have a pool each.
+    max_lanes: int = 3
     # For each set of sizes: how often a step is recorded, and how many of its calls.
     max_recordings: int = 4
     max_recorded_calls: int = 128

@@ -1,6 +1,8 @@
 """A replayed graph must be indistinguishable from running the program."""
 
 import copy
+from contextlib import nullcontext
+from itertools import pairwise
 
 import pytest
 import torch
@@ -9,10 +11,13 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import fusecut
+from fusecut.dialects.target import tuned
 from fusecut.runtime.graphs import redirects, timing
 from fusecut.runtime.graphs.replayable import Replayable
+from sweeps.forcing import skipping_dead_rows
 from tests.support import noise
 from tests.test_double_backward import residual
+from tests.test_live_rows import batch, llama, padding
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 STEPS = 8
@@ -295,3 +300,18 @@ def test_inside_the_users_own_capture(replays):
         out = compiled(x)
     drawn = [(graph.replay(), out.tolist())[1] for _ in range(2)]
     assert drawn[0] != drawn[1] and set(drawn[0]) == {0, 2}
+
+
+@pytest.mark.parametrize("returns", ["loss", "logits", "two calls"])
+def test_rounded_lengths_replay_from_their_first_call(returns, replays):
+    model, lengths = llama("cuda"), (16, 40, 24, 32, 96, 56, 128, 16, 96, 72, 40, 56)
+    compiled, counts = fusecut.compile(model, dynamic=True, loss_only=returns != "logits"), []
+    with skipping_dead_rows() if returns == "loss" else nullcontext(), tuned(host_seconds_per_op=1.0):
+        for length in lengths:
+            sizes = (length, length + 8) if returns == "two calls" else (length,)
+            given = [batch("cuda", padding("cuda", (3, size, size // 4, 9), size)) for size in sizes]
+            losses = (sum(fn(**each).loss for each in given) for fn in (compiled, model))
+            found = [(loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses]
+            torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
+            counts.append(len(replays))
+    assert [after - before for before, after in pairwise(counts[3:])] == [2 * len(given)] * 8

@@ -13,7 +13,9 @@ from fusecut.dialects.tuning import Tuning
 from fusecut.runtime import library_flags, torch_api
 from fusecut.runtime.graphs import allocator, replayer, stream_capture, timing
 from fusecut.runtime.graphs.capture import Capture, Functions
+from fusecut.runtime.graphs.lanes import Lanes
 from fusecut.runtime.graphs.pool import Lease
+from fusecut.runtime.graphs.replayable import Shape
 
 # What the stand-ins report.
 MACHINE = SimpleNamespace()
@@ -103,6 +105,39 @@ def test_the_fourth_call_with_some_sizes_is_captured(captures):
     step(target, 3)
     step(target, 5)
     assert captures == [((5,), (5,)), ((3,), (3,))]
+
+
+def rounded_sizes(args):
+    return [Shape((len(args[0]),), (1,), torch.float32)]
+
+
+def test_sizes_that_a_collator_rounds_are_captured_when_they_first_come(captures):
+    target, sizes = new_replayer(tangents=rounded_sizes), (16, 40, 24, 8, 64, 13, 48)
+    assert [bool(step(target, size)) for size in sizes] == [False] * 3 + [True, True, False, True]
+    assert captures == [((size,), (size,)) for size in (8, 64, 48)]
+    assert step(target, 8) == "f0 b0" and step(target, 16) == "f3 b3"
+
+
+def test_a_multiple_among_arbitrary_sizes_is_not(captures):
+    target = new_replayer(tangents=rounded_sizes)
+    assert not any(step(target, size) for size in range(9, 60))
+
+
+def test_sizes_are_timed_alone_once_the_first_kept_the_gpu_busy(captures, monkeypatch):
+    target = new_replayer(tangents=rounded_sizes)
+    with monkeypatch.context() as patched:
+        patched.setattr(timing, "favour_a_graph", lambda *args: False)
+        assert not any(step(target, size) for size in (64, 72, 80, 88))
+    assert [bool(step(target, 8)) for _ in range(4)] == [False] * 3 + [True]
+
+
+def test_two_sizes_in_one_step_have_a_lane_each(captures):
+    target = Lanes(new_replayer(tangents=rounded_sizes).functions)
+    steps = [step(target, 8 * number, 64 * number) for number in range(1, 6)]
+    assert steps == ["", "", "", "f0 f0 b0 b0", "f1 f1 b1 b1"]
+    for size in range(1, 300):
+        target.forward([torch.ones(size), None])
+    assert len(target.lanes) == Tuning.max_lanes and len(target.waiting) == Tuning.max_recorded_calls
 
 
 def test_tangents_are_not_taken_for_those_of_another_size(captures):

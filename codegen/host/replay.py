@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from fusecut.codegen.host import graph_split
 from fusecut.codegen.host.plan import HostPlan
 from fusecut.codegen.host.program import Program
-from fusecut.dialects.ir import signature
+from fusecut.dialects.ir import expr, signature
+from fusecut.dialects.ir.graph import Graph, Value
 from fusecut.dialects.tuning import Tuning
 from fusecut.runtime.graphs.capture import Functions
-from fusecut.runtime.graphs.replayable import Run
+from fusecut.runtime.graphs.lanes import Lanes
+from fusecut.runtime.graphs.replayable import Run, Shape
 from fusecut.runtime.graphs.replayer import Replayer
 from fusecut.runtime.graphs.stream_capture import is_possible
 
@@ -50,8 +53,33 @@ def replayed(
     # The ends could not use the pool's memory, so their peak would come on top of it.
     halves = forward.graph, backward.graph if backward else None
     split = graph_split.split(*halves, demands.tuning) if demands.budget is None else None
-    replayer = Replayer(whole) if split is None else _Stitched(forward, backward, split, whole, objects)
+    if split:
+        stitched = _Stitched(forward, backward, split, whole, objects)
+        return stitched.forward, stitched.backward
+    tangents = signature.tangents(backward.graph) if backward else []
+    replayer = _replayer(whole, forward.graph, signature.results(forward.graph).rest, tangents)
     return replayer.forward, replayer.backward
+
+
+def _replayer(
+    functions: Functions, forward: Graph, saved: Sequence[Any], tangents: Sequence[Value]
+) -> Replayer | Lanes:
+    made = {each.root for each in saved if isinstance(each, Value) and each.layout and each.root.node}
+    nbytes = sum(each.layout.numel * each.layout.dtype.itemsize for each in made)
+    sizes_of = partial(signature.sizes_given, forward)
+    functions = functions._replace(
+        tangents=lambda args: list(map(partial(_shape, sizes_of(args)), tangents)),
+        saved_bytes=lambda args: expr.evaluate(nbytes, sizes_of(args)),
+    )
+    return (Lanes if functions.backward and functions.varying else Replayer)(functions)
+
+
+def _shape(sizes: Mapping[str, int], value: Value) -> Shape | None:
+    if not value.layout:
+        return None
+    layout = value.layout.densified()
+    shape, strides = (tuple(expr.evaluate(each, sizes) for each in part) for part in (layout.sizes, layout.strides))
+    return Shape(shape, strides, layout.dtype)
 
 
 def _program(objects: Sequence[Any], name: str, whole: Program, part: graph_split.Part) -> Run:
@@ -85,7 +113,7 @@ class _Stitched:
         self.outputs = _positions(outputs, [*head.gives, *tail.gives])
         inner = [*[None] * split.results, *head.gives[split.results :], *tail.gives]
         self.outputs += _positions(saved, inner)
-        rest, gradients = None, list[int | None]()
+        rest, gradients, tangents = None, list[int | None](), list[Value]()
         if backward and split.backward:
             start, body, end = split.backward
             self.start, rest, self.end = (
@@ -96,6 +124,7 @@ class _Stitched:
                 arg.layout is None and signature.role(arg) == signature.TANGENT for arg in backward.graph.args
             ]
             self.saved = _positions(body.takes[: split.saved], backward.graph.args)
+            tangents = body.takes[split.saved :]
             self.done = len(start.gives) - (len(body.takes) - split.saved)
             known = [*start.gives[: self.done], *body.gives]
             self.sizes = _positions([value for value in end.takes if not value.node], backward.graph.args)
@@ -103,7 +132,8 @@ class _Stitched:
             self.gradients = _positions(backward.graph.outputs, [*known, *end.gives])
             gradients = [at - self.done if self.done <= at < len(known) else None for at in self.gradients]
         middle = whole._replace(forward=_program(objects, "forward", forward, head), backward=rest, gradients=gradients)
-        self.replayer = Replayer(middle._replace(outputs=split.results, saved=range(split.saved)))
+        middle = middle._replace(outputs=split.results, saved=range(split.saved))
+        self.replayer = _replayer(middle, forward.graph, head.gives[split.results :], tangents)
 
     def forward(self, args: list[Any]) -> list[Any]:
         given = list(args)

@@ -10,6 +10,7 @@ The host program makes the RNG state itself, so the caller does not pass it.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusecut.dialects.ir import attributes as attr
@@ -40,6 +41,11 @@ def primals(joint: Graph) -> list[Value]:
 def given(function: Graph) -> list[Value]:
     """The arguments that the caller passes."""
     return [arg for arg in function.args if role(arg) != RNG]
+
+
+def sizes_given(function: Graph, args: Sequence[Any]) -> dict[str, int]:
+    """The symbols that a call binds."""
+    return {arg.attrs[attr.SIZE]: size for arg, size in zip(given(function), args) if attr.SIZE in arg.attrs}
 
 
 def has_backward(function: Graph) -> bool:

@@ -197,6 +197,6 @@ class _Ahead:
 
 
 def _footprint(module: Module, args: Sequence[Any]) -> int | None:
-    sizes = skipping.sizes_of(module.functions["forward"], args)
+    sizes = signature.sizes_given(module.functions["forward"], args)
     knows_sizes = all(node.symbols <= sizes.keys() for function in module.functions.values() for node in function.nodes)
     return peak_memory.peak_of_a_replay(module, sizes) if knows_sizes else None

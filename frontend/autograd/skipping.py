@@ -82,15 +82,12 @@ def described(who: str, counter: Graph, dense: Iterable[Graph]) -> str:
     return f"{who} can skip them in {share(counter, dense):.0%} of its matmuls' work{''.join(ends)}"
 
 
-def sizes_of(function: Graph, args: Sequence[Any]) -> dict[str, int]:
-    return {x.attrs[attr.SIZE]: size for x, size in zip(signature.given(function), args) if attr.SIZE in x.attrs}
-
-
 def fits(module: Module, half: Graph, args: Sequence[Any], budget: int | None) -> bool:
     """Whether a half of backward keeps to the budget. While the rows are counted, no saved value is freed."""
     if budget is None:
         return True
-    found = peak_memory.footprint(module.with_functions(module.functions | {"backward": half}), sizes_of(half, args))
+    sizes = signature.sizes_given(half, args)
+    found = peak_memory.footprint(module.with_functions(module.functions | {"backward": half}), sizes)
     steps = [step for step in found.timeline if step.function == "backward"]
     if attr.SKIPPABLE in half.attrs:
         return found.saved + max(step.held + step.gradients for step in steps) <= budget

@@ -46,6 +46,9 @@ class Functions(NamedTuple):
     footprint: Callable[[Sequence[Any]], int | None] = lambda args: None
     budget: int | None = None
     tuning: Tuning = Tuning()
+    # Given forward's arguments: backward's tangents, and the bytes that forward makes for it.
+    tangents: Callable[[Sequence[Any]], list[Shape | None] | None] = lambda args: None
+    saved_bytes: Callable[[Sequence[Any]], int] = lambda args: 0
 
 
 class Capture:
@@ -80,7 +83,6 @@ class Capture:
             shapes = (each for each in (*static, *tangents) if isinstance(each, Shape))
             uses = Uses() if any(shape.nbytes >= functions.tuning.min_redirected_bytes for shape in shapes) else None
             with stream_capture.on_side_stream(functions.device, with_workspaces=True) as side_stream:
-                torch.cuda.empty_cache()  # what the uncaptured calls held would lie idle beside the pool
                 handle = next((half.graph.pool() for half in pool.halves), None) or torch.cuda.graph_pool_handle()
                 self.forward = Replayable(functions.forward, static, handle, functions.outputs, uses)
                 pool.halves.add(self.forward)
@@ -91,8 +93,8 @@ class Capture:
                 self.forward.saved.clear()
                 stale = self._capture_backward(functions, taken, handle, uses, gives) if functions.backward else {}
                 if self.backward and gives:
-                    blocks = GradientBlocks(functions.device, handle, self.backward.owned)
-                    self.blocks = blocks if blocks.claim() else None
+                    given = GradientBlocks(functions.device, handle, self.backward.owned)
+                    self.blocks = given if given.claim() else None
             self.forward.plan_copies(uses, {}, functions.tuning)
             if self.backward:
                 copies = {
@@ -103,7 +105,9 @@ class Capture:
                 self.backward.plan_copies(uses, copies, functions.tuning)
         if held is not None:
             pool.held[self.number] = [x for x in held if self.forward.way_of(x) is not Way.REDIRECTED]
-        if any(block.is_expandable for block in allocator.blocks_of(handle)):
+        blocks = allocator.blocks_of(handle)
+        pool.nbytes = sum(block.size for block in blocks)
+        if any(block.is_expandable for block in blocks):
             # The allocator unmaps these once the capture's stream is idle, where a replay may still be running.
             weakref.finalize(self, stream_capture.follow, side_stream, replay_stream).atexit = False
 

@@ -37,7 +37,7 @@ class Pool:
         self.halves: weakref.WeakSet[Any] = weakref.WeakSet()
         self.leases: dict[int, Lease] = {}
         self.held: dict[int, list[Any]] = {}
-        self.numbers = itertools.count()
+        self.numbers, self.nbytes = itertools.count(), 0
 
     def borrowers(self) -> Set[int]:
         """The captures whose saved tensors autograd has not let go of."""

@@ -7,7 +7,7 @@ import warnings
 import weakref
 from collections import Counter
 from collections.abc import Sequence, Set
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -18,8 +18,8 @@ from fusecut.runtime.graphs import allocator, stream_capture, timing
 from fusecut.runtime.graphs.capture import Capture, Functions, describe
 from fusecut.runtime.graphs.gradient_blocks import GradientWatch
 from fusecut.runtime.graphs.pool import Pool
-from fusecut.runtime.graphs.replayable import Uncapturable, dense_shape
-from fusecut.runtime.graphs.sized import Sized
+from fusecut.runtime.graphs.replayable import Run, Uncapturable, dense_shape, empty
+from fusecut.runtime.graphs.sized import Grid, Sized
 from fusecut.runtime.graphs.timing import Timing, bytes_of
 
 # cuBLAS's workspaces for a capture.
@@ -65,6 +65,10 @@ class Replayer:
         # Whether a capture leaves its gradients in the pool, and whether all should go once nothing is lent.
         self.gives = self.must_release = False
         self.largest_volume = -1
+        # The latest sizes that others may learn from, and whether a call has run since the last recording.
+        self.teacher: Sized | None = None
+        self.has_run = True
+        self.grid = Grid(self.tuning) if functions.backward else None
 
     def _may_replay(self) -> bool:
         return not torch_api.is_capturing()
@@ -100,18 +104,16 @@ class Replayer:
             self.gradients.before_forward()
         if self.must_release:
             self.release()
-        if not sized or not (sized.captures or sized.recordings_left) or not self._may_replay():
-            return functions.forward(args)
-        if functions.backward and _hooks_move_saved_tensors():
-            return functions.forward(args)
-        with _lock:
-            lent = self.pool.borrowers()
-            self.replayed = [capture for capture in self.replayed if capture.number in lent]
-            if capture := self._capture_for(sized, args, lent):
-                self.replayed.append(capture)
-                sized.replays += 1
-                return capture.run_forward(args)
-        timed = self.timing
+        may_serve = sized and (sized.captures or sized.recordings_left) and self._may_replay()
+        if sized and may_serve and not (functions.backward and _hooks_move_saved_tensors()):
+            with _lock:
+                lent = self.pool.borrowers()
+                self.replayed = [capture for capture in self.replayed if capture.number in lent]
+                if capture := self._capture_for(sized, args, lent):
+                    self.replayed.append(capture)
+                    sized.replays += 1
+                    return capture.run_forward(args)
+        timed, self.has_run = self.timing, True
         return timed.run(functions.forward, args, functions.outputs) if timed else functions.forward(args)
 
     def _sized(self, sizes: tuple, args: Sequence[Any]) -> Sized | None:
@@ -119,13 +121,19 @@ class Replayer:
             self.unserved.clear()
             return sized
         self._make_room_for(args)
-        if len(self.by_sizes) == self.tuning.max_replayed_sizes:
+        varying, teacher = self.functions.varying, self.teacher
+        is_rounded = bool(self.grid and self.grid.has(args, varying))
+        if len(self.by_sizes) >= (self.tuning.max_rounded_sizes if is_rounded else self.tuning.max_replayed_sizes):
             self.unserved = Counter({sizes: self.unserved[sizes] + 1})
             with _lock:
                 if self.unserved[sizes] < self.tuning.calls_to_displace or self.pool.borrowers():
                     return None
                 del self.by_sizes[next(iter(self.by_sizes))]
-        return self.by_sizes.setdefault(sizes, Sized(args, self.tuning))
+        self.by_sizes[sizes] = sized = Sized(args, varying, self.tuning)
+        if is_rounded and teacher and teacher.recordings_left and teacher.extents != sized.extents:
+            sized.learn_from(teacher, varying, self.functions.tangents(args))
+        self.teacher = sized if is_rounded else teacher
+        return sized
 
     def _volume(self, args: Sequence[Any]) -> int:
         return sum(args[n].numel() for n in self.functions.varying if isinstance(args[n], Tensor))
@@ -155,7 +163,7 @@ class Replayer:
     def _leave_the_pool(self) -> None:
         for sized in self.by_sizes.values():
             sized.forget_captures()
-        self.pool, self.replayed, self.gives, self.must_release = Pool(), [], False, False
+        self.pool, self.replayed, self.gives, self.must_release, self.has_run = Pool(), [], False, False, True
         _capturers.discard(self)
 
     def _backward(self, args: list[Any]) -> list[Any]:
@@ -248,7 +256,7 @@ class Replayer:
         if earlier is None or not sized.recordings_left:
             return False
         sized.moving.update(position for position, _ in sized.addresses.items() - earlier.items())
-        sized.timings = [each for each in sized.timings if each.events]  # a call may have raised
+        sized.timings[:] = [each for each in sized.timings if each.events]  # a call may have raised
         if len(sized.timings) < self.tuning.timed_calls:
             self.timing = Timing()
             sized.timings.append(self.timing)
@@ -281,22 +289,18 @@ class Replayer:
         copied_bytes = sum(args[position].nbytes for position in sized.copied(args, functions.written))
         gradient_bytes = 0 if self._gives_gradients(sized) else sized.gradient_bytes
         if not timing.favour_a_graph(sized.timings, copied_bytes, gradient_bytes, self.tuning):
-            sized.recordings_left = 0
-        if not sized.recordings_left or not self._is_alone(sized):
+            # Its own calls may yet wait for the host, where those of other sizes did not.
+            sized.recordings_left *= sized.is_one_of_many
+            self.grid, sized.is_one_of_many, sized.timings = None if sized.is_one_of_many else self.grid, False, []
             return False
-        needed = functions.footprint(args)
-        if functions.budget is not None and (needed is None or needed + copied_bytes > functions.budget):
-            sized.recordings_left = 0
+        if not self._is_alone(sized):
             return False
-        # The optimizer and any call that is not replayed cannot use the pool, so it comes on top of the usual peak.
-        if not self._fits_beside_pools(sized.depth * ((needed or 0) + copied_bytes) + WORKSPACE_BYTES):
-            sized.calls_to_wait = self.tuning.calls_before_retry
+        others = [other for other in self.by_sizes.values() if other.captures]
+        if not self._adds_nothing(sized) and not self._makes_room(sized, args, copied_bytes):
             return False
-        sized.usual_peak = allocator.usual_peak(self.device)
         # A smaller call fits into the blocks of a larger one, but a larger one would add its own to the pool.
         sized.volume = self._volume(args)
-        others = [other for other in self.by_sizes.values() if other.captures]
-        if all(other.volume < sized.volume for other in others):
+        if not sized.is_one_of_many and all(other.volume < sized.volume for other in others):
             for other in others:
                 other.forget_captures()
         sized.stream = self._stream()
@@ -304,14 +308,36 @@ class Replayer:
             sized.recordings_left = 0
         return sized.recordings_left > 0
 
+    def _adds_nothing(self, sized: Sized) -> bool:
+        """Whether the pool has held a call that is at least as large."""
+        others = (other for other in self.by_sizes.values() if other.captures and other is not sized)
+        return sized.is_one_of_many and any(map(sized.is_within, others))
+
+    def _makes_room(self, sized: Sized, args: Sequence[Any], copied_bytes: int) -> bool:
+        needed, budget = self.functions.footprint(args), self.functions.budget
+        if budget is not None and (needed is None or needed + copied_bytes > budget):
+            sized.recordings_left = 0
+            return False
+        # The optimizer and any call that is not replayed cannot use the pool, so it comes on top of the usual peak.
+        if not self._fits_beside_pools(sized.depth * ((needed or 0) + copied_bytes) + WORKSPACE_BYTES):
+            sized.calls_to_wait = self.tuning.calls_before_retry
+            return False
+        sized.usual_peak = allocator.usual_peak(self.device)
+        return True
+
     def _record(self, sized: Sized, args: Sequence[Any]) -> Capture | None:
-        functions = self.functions
+        functions, adds_nothing = self.functions, self._adds_nothing(sized)
         pool = _stateless_pool(self.device, sized.stream) if functions.outputs is None else self.pool
         copied = sized.copied(args, functions.written)
+        if sized.is_one_of_many and (lacking := sized.depth * functions.saved_bytes(args) - pool.nbytes) > 0:
+            functions = functions._replace(forward=partial(_in_one_segment, lacking, functions.forward))
+        if self.has_run:
+            torch.cuda.empty_cache()  # what those calls held would lie idle beside the pool
+        self.has_run = False
         try:
             holds, gives = sized.depth > 1, self._gives_gradients(sized)
             capture = Capture(functions, args, copied, sized.tangents or (), pool, holds, gives)
-            if allocator.has_room(self.device, sized.usual_peak):
+            if adds_nothing or allocator.has_room(self.device, sized.usual_peak):
                 self._keep(capture, [args[position] for position in sized.parameters[:1]])
                 return capture
             self.must_release = True
@@ -334,6 +360,12 @@ class Replayer:
         capture.watches = [
             weakref.ref(each.untyped_storage(), lambda _: (method := release()) and method()) for each in parameters
         ]
+
+
+def _in_one_segment(nbytes: int, run: Run, args: list[Any]) -> list[Any]:
+    """The allocator cuts tensors of any size from a free segment. Segments of their own would serve no larger call."""
+    empty((nbytes,), (1,), torch.uint8)
+    return run(args)
 
 
 def _hooks_move_saved_tensors() -> bool:

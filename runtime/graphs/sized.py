@@ -18,7 +18,7 @@ from fusecut.runtime.graphs.timing import Timing
 class Sized:
     """What is known about the calls with one set of sizes and library flags."""
 
-    def __init__(self, args: Sequence[Any], tuning: Tuning) -> None:
+    def __init__(self, args: Sequence[Any], varying: Sequence[int], tuning: Tuning) -> None:
         self.tuning = tuning
         self.parameters = [position for position, arg in enumerate(args) if isinstance(arg, torch.nn.Parameter)]
         # By the identity of the parameters, which tells layers apart: a capture for each such call in a step.
@@ -38,6 +38,20 @@ class Sized:
         self.gradient_bytes = 0
         # What the process needed without graphs when the recording began, and how often it found the device busy.
         self.usual_peak = self.times_busy = 0
+        # Its sizes and numbers, and whether it has learned from the calls with others.
+        self.extents = [size for arg in map(args.__getitem__, varying) for size in getattr(arg, "shape", [arg])]
+        self.is_one_of_many = False
+
+    def learn_from(self, other: Sized, varying: Sequence[int], tangents: list[Shape | None] | None) -> None:
+        """From now on the two time their calls together, so that later sizes can be recorded when they first come."""
+        self.timings, self.moving, self.addresses = other.timings, other.moving, other.addresses
+        self.depth, self.gradient_bytes, self.usual_peak = other.depth, other.gradient_bytes, other.usual_peak
+        self.tangents, self.is_one_of_many = None if other.tangents is None else tangents, True
+        self.moving.update(varying)
+
+    def is_within(self, other: Sized) -> bool:
+        """Whether it needs no more memory."""
+        return all(own == size or (type(own) is int and own < size) for own, size in zip(self.extents, other.extents))
 
     @property
     def may_gain_from_recording(self) -> bool:
@@ -63,3 +77,18 @@ class Sized:
             largest = max((args[position].nbytes for position in moving), default=0)
             moving = {position for position in movable if args[position].nbytes <= largest}
         return {position for position in moving if Shape.of(args[position]) == dense_shape(args[position])}
+
+
+class Grid:
+    """Tells whether a collator rounds the sizes up, as to multiples of 8. There are then few, and each will be back."""
+
+    def __init__(self, tuning: Tuning) -> None:
+        self.tuning, self.first, self.on, self.off = tuning, list[int](), 0, 0
+
+    def has(self, args: Sequence[Any], varying: Sequence[int]) -> bool:
+        """Call it once for each set of sizes."""
+        sizes = [size for position in varying for size in getattr(args[position], "shape", ())]
+        self.first = self.first or sizes
+        is_on = all(size == first or size % self.tuning.size_step == 0 for size, first in zip(sizes, self.first))
+        self.on, self.off = self.on + is_on, self.off + (not is_on)
+        return is_on and self.on > self.tuning.min_rounded_ratio * self.off
