@@ -127,6 +127,12 @@ class Tuning:
     depthwise_threads: int = 512
     # A scatter becomes a gather only if that reads at most this many times as many elements.
     max_collected: int = 4
+    # The float32 sums of a scatter along rows that a thread block holds in shared memory.
+    shared_scatter_sums: int = 8192
+    # A pooling kernel grows with the elements of a window, and with the windows that span an element.
+    max_pooled_reads: int = 25
+    # The ops through which a convolution's input is made again. Ample for a norm and an activation.
+    max_remade_ops: int = 24
     # Up to this length PyTorch sorts within one thread block, and narrower keys gain nothing.
     max_wide_keys: int = 4096
     # A gather moves up only if it keeps at most one element in this many, and through at most this many ops.
@@ -240,6 +246,8 @@ class Tuning:
     plan_step: float = 0.04
     # While other ways remain, recomputation must take this share of the bytes that it frees off the peak.
     worthwhile_share: float = 0.5
+    # A new plan for larger sizes leaves this much room in those that have grown, so that few plans are made.
+    replanning_room: float = 1.25
     # A smaller value is not worth the calls that a copy to host memory takes.
     min_offloaded_bytes: int = MIB
     # Where the link cannot keep up, the device waits, so that copies hold no more than this many of the largest value.

@@ -43,6 +43,7 @@ from fusecut.pipelines.passes import (
     lower_depthwise,
     lower_functionalization,
     lower_pooling,
+    lower_row_scatters,
     move_fills,
     order,
     overlap_collectives,
@@ -70,6 +71,7 @@ _IN_ORDER = (
     tile,  # while each matmul is as the user wrote it
     follow_permutations,
     gather_scatters,
+    lower_row_scatters,
     lower_convolutions,
     split_biases,
     channels_last,

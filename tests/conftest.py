@@ -1,14 +1,16 @@
 import os
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
+from dataclasses import replace
 
 import pytest
 import torch
 
-from fusecut.dialects.target import tuned
+from fusecut.dialects.target import Target, assuming, tuned
 from fusecut.frontend.cache import key
 from fusecut.runtime.graphs import replayer
+from tests.simt import EMULATED
 
 _AVAILABLE = ["cpu", *(["cuda"] if torch.cuda.is_available() else [])]
 _WANTED = os.environ.get("FUSECUT_TEST_DEVICES", "cpu,cuda").replace(",", " ").split()
@@ -17,6 +19,17 @@ _WANTED = os.environ.get("FUSECUT_TEST_DEVICES", "cpu,cuda").replace(",", " ").s
 @pytest.fixture(params=[name for name in _AVAILABLE if name in _WANTED])
 def device(request: pytest.FixtureRequest) -> str:
     return request.param
+
+
+@pytest.fixture
+def thread_blocks(device):
+    """A GPU, or the CPU in the role of one."""
+    with (
+        assuming(Target(cpu=replace(EMULATED.cpu, has_tensor_cores=True, multiprocessors=2)))
+        if device == "cpu"
+        else nullcontext()
+    ):
+        yield device
 
 
 @pytest.fixture

@@ -1,7 +1,5 @@
 """Convolutions that run as matmuls."""
 
-from contextlib import nullcontext
-from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -11,9 +9,7 @@ import transformers
 
 import fusecut
 from fusecut.dialects import depthwise, facts
-from fusecut.dialects.target import Target, assuming
 from sweeps.forcing import every_rewrite
-from tests.simt import EMULATED
 from tests.support import assert_same_call, check, noise, observing
 
 CONVOLVE = {3: F.conv1d, 4: F.conv2d, 5: F.conv3d}
@@ -85,16 +81,6 @@ def test_whole_models_with_varying_sizes(kind, device):
     assert not [
         n for n in observed.nodes() if n.target in facts.CONVOLUTIONS and (kind == "vit" or n.arg("groups") > 1)
     ]
-
-
-@pytest.fixture
-def thread_blocks(device):
-    with (
-        assuming(Target(cpu=replace(EMULATED.cpu, has_tensor_cores=True, multiprocessors=2)))
-        if device == "cpu"
-        else nullcontext()
-    ):
-        yield device
 
 
 DEPTHWISE = {

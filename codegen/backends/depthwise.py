@@ -5,30 +5,25 @@ It loads each element of the run once for all the windows that span it, one row 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 from fusecut.codegen.backends.base import Backend
-from fusecut.codegen.backends.loops.variants import GENERATORS
+from fusecut.codegen.backends.whole_op import THREADS, WholeOp
 from fusecut.codegen.kernel.arithmetic import stored_element
-from fusecut.codegen.kernel.assumptions import Assumptions
 from fusecut.codegen.kernel.builder import Val
 from fusecut.codegen.kernel.cuda_threads import CudaPrimitives
-from fusecut.codegen.kernel.kernel import AligningKernel, Kernel, Variants, shared_variants
-from fusecut.codegen.kernel.stages import Piece, Stage
-from fusecut.codegen.kernel.variant import Variant
+from fusecut.codegen.kernel.kernel import Kernel
+from fusecut.codegen.kernel.stages import Piece
 from fusecut.dialects.depthwise import CONVOLVE, CORRELATE, LANES
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Node
-from fusecut.dialects.ir.layout import Layout
-from fusecut.dialects.loops.body import Body
 from fusecut.dialects.target import Target
 
-THREADS = 128
 # The buffers: the image, the weights or the gradient, and the result.
 IMAGE, OTHER, RESULT = range(3)
 
@@ -38,36 +33,16 @@ class DepthwiseBackend(Backend):
         return node.target in (CONVOLVE, CORRELATE)
 
     def generate(self, node: Node, target: Target, fallback: Callable[[], Callable[..., Any]]) -> Kernel:
-        layouts = tuple(each.layout.at(0) for each in (*node.operands, node.result))
-        key = node.target, layouts, tuple(node.arg("padding")), target
-        return AligningKernel.of(node, shared_variants.get(key, lambda: _Variants(*key)), fallback)
-
-
-class _Variants(Variants):
-    def __init__(self, op: Any, layouts: tuple[Layout, ...], padding: tuple[int, ...], target: Target) -> None:
-        super().__init__(
-            f"fusecut_{op.overloadpacket.__name__}", [Body({}, {}, (), layouts, layouts[0].device, target)]
-        )
-        self.op, self.layouts, self.padding = op, layouts, padding
-
-    def make(self, values: Mapping[str, int], misaligned: tuple[int, ...]) -> Variant:
-        generator, assumptions = GENERATORS[self.bodies[0].processor.generator], Assumptions(values)
-        wide = not all(assumptions.is_narrow(each.extent) for each in self.layouts)
-        stage = Stage(self.bodies, THREADS, lambda primitives: _Threads(primitives, self).pieces())
-        dispatch = stage.emit(self.name, generator.primitives(self.bodies, {}, wide))
-        return Variant((dispatch,), (), assumptions, (), generator)
+        return WholeOp.kernel(node, target, fallback, _Threads, tuple(node.arg("padding")))
 
 
 class _Threads:
-    def __init__(self, primitives: CudaPrimitives, variants: _Variants) -> None:
+    def __init__(self, primitives: CudaPrimitives, op: WholeOp) -> None:
         self.primitives, self.builder, self.indices = primitives, primitives.builder, primitives.indices
-        self.layouts, self.padding, self.is_forward = variants.layouts, variants.padding, variants.op == CONVOLVE
-        for buffer, layout in enumerate(self.layouts):
-            length = self.indices.subscript(layout.extent)
-            primitives.interface.bind(buffer, stored_element(layout.dtype), length, buffer == RESULT)
+        self.layouts, self.padding, self.is_forward = op.layouts, op.settings, op.op == CONVOLVE
         *_, self.height, width, self.channels = self.layouts[OTHER if self.is_forward else RESULT].sizes
         self.samples, self.rows, self.columns, _ = self.layouts[RESULT if self.is_forward else OTHER].sizes
-        self.width, runs = expr.example(width), variants.bodies[0].tuning.depthwise_runs
+        self.width, runs = expr.example(width), op.bodies[0].tuning.depthwise_runs
         # The length that leaves the least idle, or the first where sizes vary.
         columns = self.columns
         self.run = min(runs, key=lambda run: -columns % run) if isinstance(columns, int) else runs[0]

@@ -11,6 +11,7 @@ from fusecut.codegen.backends.calls import CallBackend
 from fusecut.codegen.backends.depthwise import DepthwiseBackend
 from fusecut.codegen.backends.loops.backend import LoopBackend
 from fusecut.codegen.backends.matmul.backend import MatmulBackend
+from fusecut.codegen.backends.row_scatter import RowScatterBackend
 from fusecut.dialects.ir.graph import Node
 from fusecut.dialects.target import Target
 
@@ -19,6 +20,7 @@ BACKENDS: list[Backend] = [
     MatmulBackend(),
     AttentionBackend(),
     DepthwiseBackend(),
+    RowScatterBackend(),
     CallBackend(),
     AtenBackend(),
 ]

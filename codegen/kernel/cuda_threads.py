@@ -132,7 +132,8 @@ class CudaPrimitives(Primitives):
             return
         b, (suffix, register) = self.builder, _REDUCTIONS[value.element]
         suffix = suffix if op == "add" else suffix.replace("u", "s")
-        instruction = f'"red.global.{op}.{suffix} [$0], $1;", "l,{register},~{{memory}}"'
+        space = "shared" if "workgroup" in memory.type else "global"
+        instruction = f'"red.{space}.{op}.{suffix} [$0], $1;", "l,{register},~{{memory}}"'
         base = b.op(f"memref.extract_aligned_pointer_as_index {memory} : {memory.type} -> index", "index")
         for lane in range(value.lanes):
             offset = b.arith("muli", self.indices.subscript(first + lane), dtype.itemsize)

@@ -23,6 +23,7 @@ from fusecut.dialects.facts.library import Family
 from fusecut.dialects.ir import attributes as attr, graph
 from fusecut.dialects.ir.graph import VIEWS, Node, Value, leaves, overload_named, overloads
 from fusecut.dialects.live_rows import LIVE_ROWS
+from fusecut.dialects.row_scatter import ROW_SCATTER
 from fusecut.dialects.scalar import indexing, pooling, random_ops
 from fusecut.dialects.scalar.pointwise import FORMULAS
 
@@ -139,7 +140,7 @@ def _table() -> dict[Any, Fact]:
     table |= {op: Fact(Kind.POINTWISE, formula) for op, formula in FORMULAS.items()}
     table |= {op: Fact(Kind.SCATTER, scatter, _refuse_scatter) for op, scatter in indexing.SCATTERS.items()}
     table |= {overload_named(name): Fact(Kind.LIBRARY) for name, op in library.TABLE.items() if op.is_pure}
-    ours = graph.MATMUL, graph.ATTENTION, *STEPS, EITHER, CONVOLVE, CORRELATE, LIVE_ROWS
+    ours = graph.MATMUL, graph.ATTENTION, *STEPS, EITHER, CONVOLVE, CORRELATE, ROW_SCATTER, LIVE_ROWS
     table |= dict.fromkeys([*ours, aten.addmm_.default], Fact(Kind.LIBRARY))
 
     def add(names: str, *fact: Any) -> None:

@@ -78,8 +78,8 @@ class Compilation:
             compiled, module = partial(_refuse, error.budget, error.smallest), None
         if late is None or budget is None or compiled is self.uncompiled:
             return compiled
-        first = (compiled, module) if module else None
-        return Replanning(late, budget, first, lambda *given: self.planned(gm, dump.branch(), *given))
+        first, room = (compiled, module) if module else None, context.tuning.replanning_room
+        return Replanning(late, budget, room, first, lambda *given: self.planned(gm, dump.branch(), *given))
 
     @_collecting_rarely()
     @progress.shown()

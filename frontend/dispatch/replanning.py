@@ -17,8 +17,6 @@ from fusecut.pipelines.analysis import peak_memory
 from fusecut.pipelines.budget import BudgetError
 
 Sizes = Mapping[sympy.Symbol, int]
-# A new plan leaves this much room in the sizes that have grown, if the budget allows, so that few plans are made.
-_ROOM = 1.25
 
 
 @dataclass
@@ -37,10 +35,11 @@ class Replanning:
         self,
         late: LateCompiler,
         budget: int,
+        room: float,
         first: tuple[Compiled, Module] | None,
         plan: Callable[[Sizes, Sequence[Any]], tuple[Compiled, Module | None]],
     ) -> None:
-        self.late, self.budget, self.plan = late, budget, plan
+        self.late, self.budget, self.room, self.plan = late, budget, room, plan
         self.plans = [_Plan(*first)] if first else []
         self.traced = tuple(hint(late.inputs[position]) for position in late.symbols)
         self.refused: dict[tuple[int, ...], int] = {}
@@ -65,7 +64,7 @@ class Replanning:
         return fits
 
     def _add(self, sizes: tuple[int, ...]) -> _Plan:
-        roomy = tuple(int(size * _ROOM) if size > traced else size for size, traced in zip(sizes, self.traced))
+        roomy = tuple(int(size * self.room) if size > traced else size for size, traced in zip(sizes, self.traced))
         for wanted in dict.fromkeys([roomy, sizes] if sizes not in self.refused else []):
             try:
                 self.plans.append(self._planned(wanted))

@@ -25,8 +25,6 @@ from fusecut.dialects.scalar import pooling
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
-# A kernel grows with the elements of a window, and with the windows that span an element.
-MAX_READS = 25
 _AVERAGES = {aten.avg_pool2d.default: graph.AVERAGE_POOL, aten.avg_pool2d_backward.default: graph.AVERAGE_POOL_GRADIENT}
 
 
@@ -36,7 +34,7 @@ def run(module: Module, options: Options) -> None:
         if not pools:
             continue
         with Builder(function) as builder:
-            for pool in pools:
+            for pool in (each for each in pools if _is_small(each, module.tuning.max_pooled_reads)):
                 if pool.target in _AVERAGES:
                     lowered = _lowered_average(pool)
                 else:
@@ -71,8 +69,6 @@ def _lowered(function: Graph, pool: Node, gradients: list[Node]) -> dict[Node, l
     image, indices, settings = pool.args[0], pool.results[1], _settings(pool)
     if indices in function.returned() or not all(_is_gradient_of(pool, node) for node in gradients):
         return {}
-    if not _is_small(image, settings):
-        return {}
 
     def derived(node: Node, target: str, operands: list[Value], **changes: Any) -> Node:
         return node.derive(target, [*operands, *settings], replace(node.result.layout, **changes))
@@ -85,14 +81,15 @@ def _lowered(function: Graph, pool: Node, gradients: list[Node]) -> dict[Node, l
 
 def _lowered_average(pool: Node) -> dict[Node, list[Node]]:
     source, settings, divisor = pool.args[0], _settings(pool), pool.arg("divisor_override")
-    if not _is_small(source, settings) or divisor == 0 or not isinstance(divisor, int | None):
+    if divisor == 0 or not isinstance(divisor, int | None):
         return {}
     args = [source, pool.arg("count_include_pad"), divisor or 0, *settings]
     return {pool: [pool.derive(_AVERAGES[pool.target], args, pool.result.layout)]}
 
 
-def _is_small(image: Value, settings: list[Any]) -> bool:
+def _is_small(pool: Node, most_reads: int) -> bool:
+    image, settings = pool.args[0], _settings(pool)
     if not image.layout.dtype.is_floating_point or not all(isinstance(n, int) for n in graph.leaves(settings)):
         return False
     windows = [pooling.Window(*each) for each in zip(*settings[:-1])]
-    return max(math.prod(w.size for w in windows), math.prod(w.overlap for w in windows)) <= MAX_READS
+    return max(math.prod(w.size for w in windows), math.prod(w.overlap for w in windows)) <= most_reads

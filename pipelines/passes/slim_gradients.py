@@ -19,8 +19,6 @@ from fusecut.dialects.ir.graph import Module, Node, Value
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
-# Ample for a norm and an activation. It keeps the search from running down a residual stream.
-_MAX_OPS = 24
 
 
 def run(module: Module, options: Options) -> None:
@@ -28,11 +26,11 @@ def run(module: Module, options: Options) -> None:
         read = {value.root for node in function.nodes if node.is_backward for value in node.operands}
         with Builder(function) as builder:
             for node in builder:
-                if calls := _slimmed(node, read):
+                if calls := _slimmed(node, read, module.tuning.max_remade_ops):
                     builder.expand(node, calls)
 
 
-def _slimmed(node: Node, read: set[Value]) -> list[Node]:
+def _slimmed(node: Node, read: set[Value], most_ops: int) -> list[Node]:
     """The ops that take the place of this one, if any."""
     is_convolution = node.target == aten.convolution_backward.default
     if not node.is_backward or not (is_convolution or library.about(node.target).takes_only_a_layout):
@@ -45,7 +43,7 @@ def _slimmed(node: Node, read: set[Value]) -> list[Node]:
     empty = node.derive(aten.empty_strided.default, args, layout)
     if not is_convolution or not (wanted := settings[-1])[1]:
         return [empty, node.derive(node.target, [gradient, empty.result, *settings], *node.results)]
-    if not wanted[0] or not _can_be_made_again(image.root, read):
+    if not wanted[0] or not _can_be_made_again(image.root, read, most_ops):
         return []
     for_image = [gradient, empty.result, *settings[:-1], [True, False, False]]
     for_weight = [gradient, image, *settings[:-1], [False, *wanted[1:]]]
@@ -56,12 +54,12 @@ def _slimmed(node: Node, read: set[Value]) -> list[Node]:
     ]
 
 
-def _can_be_made_again(image: Value, read: set[Value]) -> bool:
+def _can_be_made_again(image: Value, read: set[Value], most_ops: int) -> bool:
     """Whether pointwise ops make `image` from just one tensor as large, and their own gradient needs that one too."""
     size = expr.example(image.layout.numel)
     cone, sources = [image], set[Value]()
     for value in cone:
-        if len(cone) > _MAX_OPS:
+        if len(cone) > most_ops:
             return False
         if value.node is None or facts.kind_of(value.node) is not Kind.POINTWISE:
             sources.add(value)
