@@ -81,12 +81,13 @@ class _Threads:
             row, is_a_row = self.indices.clamped(first + place["row"], self.outer[-1])
             index, value = (self.load(buffer, *matrix, row, place["column"]) for buffer in (INDEX, SOURCE))
             terms.append((b.both(is_there, is_a_row, b.compare("ult", index, self.length)), place["row"], index, value))
-        for valid, row, index, value in terms:
-            b.when(valid, partial(self.merge, row, index, value))
+        for term in terms:  # a branch would hold back its loads
+            self.merge(*term)
 
-    def merge(self, row: Size, index: Val, value: Val) -> None:
+    def merge(self, valid: Any, row: Size, index: Val, value: Val) -> None:
         if (dtype := self.layouts[SOURCE].dtype) != torch.float32:
             value = self.primitives.arithmetic.cast(value, dtype, torch.float32)
+        index, value = (self.builder.select(valid, each, 0) for each in (index, value))
         place = row * self.length + self.indices.named(index, self.length)
         self.primitives.merge("add", torch.float32, self.sums, place, value)
 
