@@ -46,6 +46,19 @@ _KEPT = [
     "torch.stack([KEY <= QUERY, KEY == QUERY + 1])",
 ]
 _ENDS = ["X * P[..., None]", "X[:, 0]", "X[:, -1] * 2", "(X * P[..., None]).sum(1)", "X[1:, 2:5]", "X.sum(-1) * P"]
+# Gates, and what only looks like one.
+_ENDS += [
+    "X.masked_fill(~P[..., None], -9).amax(1)",
+    "torch.where(P[..., None], X, X.flip(1)).sum(1)",
+    "X.masked_fill(P[..., None], 0).mean(1)",
+    "((X.square() + 1).log() * P[..., None]).sum(1)",
+    "(P[..., None] / (X.square().sum(-1, keepdim=True))).sum(1)",
+    "(X * P[..., None] + X * P.roll(1, 0)[..., None]).sum(1)",
+    "(X * (P[..., None] + 0.5)).sum(1)",
+    "X[torch.arange(len(P), device=P.device), P.sum(1) - 1]",
+    "X.gather(1, (P.sum(1) - 1)[:, None, None].expand(-1, 1, 32))",
+    "(X[:, :-1].log_softmax(-1)[..., 3] * P[:, 1:]).sum(1)",
+]
 
 
 class _Writer(Draft):
