@@ -96,7 +96,7 @@ def test_near_misses_of_the_rewrites(device):
 
 def test_random_networks_with_dead_rows(device):
     with observing() as observed:
-        results = programs.sweep(padding.generate, device, range(6), forced=True)
+        results = programs.sweep(padding.generate, device, [0, 1, 2, 6, 47, 97], forced=True)
     assert {result["status"] for result in results} == {COMPILED} and observed.launches.count("live-rows") >= 5
 
 

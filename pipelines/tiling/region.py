@@ -81,7 +81,9 @@ def selected(view: Layout, offset: Size, pitch: Size, length: Size) -> tuple[lis
             else:
                 steps[dim] = step
     selection = Selection.of([view.sizes[dim] for dim in steps], list(steps.values()), first or 0, length)
-    return (list(steps), selection, rest) if expr.at_most(reach + 1, pitch) else None
+    last = selection.first + expr.dot([size - 1 for size in selection.sizes], selection.strides)
+    stays_inside = expr.at_most(reach + 1, pitch) and expr.at_most(last + 1, length)
+    return (list(steps), selection, rest) if stays_inside else None
 
 
 @dataclass(frozen=True)

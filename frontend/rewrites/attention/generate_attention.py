@@ -148,7 +148,7 @@ class _Rewriter:
         is_tiled = not choice.why_not_tiled(result, *shapes, self.target)
         if not is_tiled and not choice.gains_from_blocks(result, *shapes, self.target):
             return
-        stores_scores = selected_kernel(match) == SDPBackend.MATH
+        stores_scores = selected_kernel(match, as_it_is=True) == SDPBackend.MATH
         if not is_tiled and not stores_scores:
             return
         self.check_dropout(match.dropout)

@@ -53,6 +53,8 @@ class Rewriter:
     def rewrite(self, match: Match, pattern: Pattern) -> None:
         if match.keeps_eagers_kernel and pattern < Pattern.CAUSAL:
             raise Refused(OTHER_NUMBERS)
+        if pattern < Pattern.CAUSAL and _needs_eagers_softmax(match):
+            raise Refused("eager stores its scores, and a fused kernel has other gradients for a row without keys")
         old = match.result
         new = self._call(self._without_copies(self._without_repeated_heads(self._without_its_mask(match, pattern))))
         self.replaced[old] = laid_out_like(old, new, self.effects, True)
@@ -194,8 +196,18 @@ def laid_out_like(old: fx.Node, new: fx.Node, effects: Effects, is_saved_in_eage
     return emit(old, "permute", new, [order.index(dim) for dim in range(len(order))])
 
 
-def selected_kernel(match: Match) -> SDPBackend | None:
-    """Asks PyTorch which kernel it would run, with small real tensors. None if it would run none."""
+def _needs_eagers_softmax(match: Match) -> bool:
+    """Fused kernels save a log-sum-exp, in which a row of -1e9 swallows the log of its sum."""
+    mask = example(match.applied)
+    is_added = mask is not None and mask.is_floating_point() and example(match.result).requires_grad
+    return is_added and selected_kernel(match, as_it_is=True) == SDPBackend.MATH != selected_kernel(match)
+
+
+def selected_kernel(match: Match, as_it_is: bool = False) -> SDPBackend | None:
+    """Asks PyTorch which kernel it would run, with small real tensors. None if it would run none.
+
+    Unless it is taken `as_it_is`, the mask gets four dimensions and contiguous rows.
+    """
     result = example(match.result)
     query, key, value = map(example, (match.query, match.key, match.value))
     rows, columns = (min(hint(length), _PROBE_LENGTH) for length in match.lengths)
@@ -209,6 +221,9 @@ def selected_kernel(match: Match) -> SDPBackend | None:
         warnings.simplefilter("ignore")
         operands = [probe(x, x.shape[1], n, x.shape[3]) for x, n in ((query, rows), (key, columns), (value, columns))]
         mask = None if match.applied is None else probe(example(match.applied), 1, rows, columns)
+        if mask is not None and as_it_is and (given := example(match.applied)).dim():
+            mask = mask if same(given.stride(-1), 1) else mask.mT.contiguous().mT
+            mask = mask[(0,) * (4 - given.dim())]
         dropout, is_causal = hint(example(match.dropout)), bool(hint(example(match.is_causal)))
         try:
             return SDPBackend(fused_sdp_choice(*operands, mask, dropout, is_causal, enable_gqa=match.enable_gqa))

@@ -96,7 +96,7 @@ class Liveness:
         looked_at += [each for mask in self.masks for each in mask.operands]
         needed = graph.producers(value.node for value in looked_at if value.node)
         # Counting the rows makes these whole.
-        self.counted = {node for node in needed if facts.kind_of(node) is Kind.LIBRARY}
+        self.counted = dict.fromkeys(x for x in self.nodes if x in needed and facts.kind_of(x) is Kind.LIBRARY)
         self._find_unread_rows()
 
     def is_on(self, matrix: Value) -> bool:

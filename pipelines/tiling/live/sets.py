@@ -38,6 +38,8 @@ def compact(builder: Builder, space: Space, tuning: Tuning, options: Options, is
     if seen is own or expr.example(work[Level.OWN]) < tuning.min_own_share * expr.example(sum(work)):
         sets = [(seen, sum(work))]
     emitter = Emitter(builder, next(iter(liveness.levels)).result.layout.device)
+    for node in liveness.counted:  # the ops that they read may come to skip rows
+        builder.rewrite(node, graph.remap(node.args, {each: emitter.copy_of(each) for each in node.operands}))
     # A budget must hold with all rows.
     share = tuning.usual_live_share if options.memory_budget is None and not is_backward else 1
     Compaction(liveness, [_tables(emitter, flags, space.count, each, share, tuning) for flags, each in sets]).run()
