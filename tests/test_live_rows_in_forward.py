@@ -118,6 +118,12 @@ def test_only_labelled_rows_are_multiplied(name, device):
     assert observed.launches and rows_in_the_output_layer(compiled, *arguments(device)()) == 24
 
 
+def test_a_slice_of_rows_whose_number_varies(device):
+    compiled = fusecut.compile(log_probabilities, dynamic=True)
+    assert_same_call(compiled, log_probabilities, arguments(device), rtol=1e-4, atol=1e-4)
+    assert rows_in_the_output_layer(compiled, *arguments(device)()) == 24
+
+
 def weighted(x, w, labels, finish):
     return (finish(F.linear(x.sin(), w).square().sum(-1)) * (labels >= 0)).sum()
 

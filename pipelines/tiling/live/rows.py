@@ -51,7 +51,8 @@ def within_a_row(root: Layout, runs: Selection, view: Value, dims: Sequence[int]
     pairs = enumerate(zip(view.layout.sizes, view.layout.strides))
     strides = [0 if dim in dims or size == 1 else moved(stride, size - 1) for dim, (size, stride) in pairs]
     offset, limits = moved(view.offset, 1), [*(stride for stride, _ in spans), root.numel]
-    return (strides, offset) if all(expr.at_most(far + 1, end) for far, end in zip(reach, limits)) else None
+    stays_inside = all(far == 0 or expr.at_most(far + 1, end) for far, end in zip(reach, limits))
+    return (strides, offset) if stays_inside else None
 
 
 class Rows:

@@ -7,6 +7,7 @@ from dataclasses import replace
 import torch
 
 from fusecut.dialects import matmul
+from fusecut.dialects.attention import ops
 from fusecut.dialects.builder import Builder
 from fusecut.dialects.ir import attributes as attr, expr, graph, refusals
 from fusecut.dialects.ir.expr import Size
@@ -26,7 +27,7 @@ COUNT, SKIP = attr.DECLARED[attr.LIVE_ROWS].choices
 def compact(builder: Builder, space: Space, tuning: Tuning, options: Options, is_backward: bool = False) -> None:
     """Lets the ops on one space of rows run on the live ones, if a matmul is among them."""
     liveness = Liveness(builder, space, tuning, is_backward)
-    if mixer := liveness.mixer:
+    if (mixer := liveness.mixer) and mixer.target not in ops.STEPS:  # those come again, as one op
         refusals.add(builder.function, NAME, f"From `{mixer.name}` on, it needs all rows", mixer.source)
     work: list[Size] = [0, 0]
     for node, level in liveness.levels.items():
