@@ -19,7 +19,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from fusecut.frontend import loss_only
+from fusecut.frontend import embedding_hooks, loss_only
 from fusecut.frontend.backend import backend
 from fusecut.frontend.idle_models import Watch
 from fusecut.frontend.torch_api.dynamo import OptimizedModule, config, trace_rules
@@ -64,14 +64,14 @@ class _State:
     def run(self, compiled: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.watch.stop()
         for embedding in self.embeddings:
-            _drop_repeated_hooks(embedding)
+            embedding_hooks.tidy(embedding, self.plain)
         if _HAS_OWN_LIMITS or not hasattr(self.plain, "generate"):
             return compiled(*args, **kwargs)
         with config.patch(recompile_limit=max(config.recompile_limit, RECOMPILE_LIMIT)):
             return compiled(*args, **kwargs)
 
     @cached_property
-    def embeddings(self) -> list[nn.Module]:
+    def embeddings(self) -> list[nn.Embedding]:
         return [module for module in self.plain.modules() if isinstance(module, nn.Embedding)]
 
     @cached_property
@@ -103,14 +103,6 @@ def watched(compiled: Callable[..., Any], model: nn.Module) -> Callable[..., Any
 
     forward.stands_for = getattr(compiled, "stands_for", compiled)  # type: ignore[attr-defined]
     return forward
-
-
-def _drop_repeated_hooks(embedding: nn.Module) -> None:
-    """transformers adds one more each time that checkpoints are turned on, which TRL's DPO does in every step."""
-    if len(hooks := embedding._forward_hooks) > 1:
-        keys = [key for key, hook in hooks.items() if getattr(hook, "__name__", "") == "make_inputs_require_grads"]
-        for key in keys[1:]:
-            del hooks[key]
 
 
 def _is_lazy(module: nn.Module) -> bool:

@@ -34,8 +34,7 @@ def compiling(graphs):
     with observing() as observed, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*has never run")
         yield
-    # Under checkpoints, transformers' hook makes a new leaf of frozen embeddings' result. No graph can hold that.
-    assert not [each for each in breaks_since(first) if "requires_grad_()" not in each.reason]
+    assert not breaks_since(first)
     assert not observed.record.reasons
     assert len(observed.record.graphs) == graphs and observed.launches
 
@@ -120,8 +119,8 @@ def test_trl_with_its_default_checkpointing(kind, adapters, tmp_path):
         data_and_words = {"train_dataset": data, "eval_dataset": data, "processing_class": tokenizer()}
         return getattr(trl, f"{kind}Trainer")(model, args=arguments, **data_and_words, **given)
 
-    # Training and evaluation. With adapters the embedding is a graph of its own, and DPO's reference has them off.
-    graphs = 2 if adapters == "none" else 3 if kind == "SFT" else 5 + (adapters == "by the user")
+    # Training and evaluation. DPO's reference is the model with its adapters off.
+    graphs = 2 if adapters == "none" or kind == "SFT" else 4 + (adapters == "by the user")
     assert_trains_as_eager(lambda wrap: with_a_resume(partial(trainer, wrap), tmp_path), graphs)
 
 
@@ -135,7 +134,7 @@ def test_trl_skips_padding_though_its_loss_is_outside_the_model(tmp_path):
         return with_a_resume(lambda: trl.SFTTrainer(wrap(llama()), args=arguments, **given), tmp_path)
 
     with skipping_dead_rows(), observing() as observed:
-        assert_trains_as_eager(train, 3)
+        assert_trains_as_eager(train, 2)
     assert observed.launches.count(LIVE_ROWS) == 6
 
 
