@@ -242,3 +242,15 @@ def test_under_a_budget_a_plain_checkpoint_is_a_hint(policy, binds, device):
         return sum("recomputed" in node.attrs for node in observed.nodes("backward") if "mm" in node.name)
 
     assert recomputed() == 5 and recomputed(memory_budget="1 GiB") == 5 * binds
+
+
+def test_a_checkpoint_with_a_float_that_varies_saves_only_its_inputs(device):
+    def fn(x, weight, scale):
+        return checkpoint(lambda x: (((x @ weight) * scale).sin() @ weight.t()).cos(), x, use_reentrant=False)
+
+    args = noise(device, 64, 8, grad=True), noise(device, 8, 256, grad=True), 0.3
+    result = fusecut.compile(fn, dynamic=True)(*args)
+    assert max(each.numel() for each in result.grad_fn.saved_tensors) == 8 * 256
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.sum(), args[:2]) for x in (result, fn(*args))), atol=1e-3, rtol=1e-3
+    )

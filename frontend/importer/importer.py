@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import fx
+from torch.utils.checkpoint import CheckpointPolicy
 
 from fusecut.dialects.dtypes import KERNEL_DTYPES
 from fusecut.dialects.ir import attributes as attr, graph, signature
@@ -64,6 +65,19 @@ def _specialized_symbols(examples: Examples) -> int:
     return len(shape_env.replacements) if shape_env else 0
 
 
+def _restore_checkpoints(joint: fx.Graph) -> None:
+    """PyTorch writes an op with a symbolic float anew, and the new ops forget the checkpoint that they are in."""
+    previous, new = None, list[fx.Node]()
+    for node in joint.nodes:
+        if "partitioner_tag" not in node.meta and "recompute" not in node.meta:
+            new.append(node)
+            continue
+        if (checkpoint := node.meta.get("ac_graph_id")) is not None and checkpoint == previous:
+            for each in new:
+                each.meta.update(recompute=CheckpointPolicy.PREFER_RECOMPUTE, ac_graph_id=checkpoint)
+        previous, new = checkpoint, []
+
+
 class _Importer:
     def __init__(
         self, gm: fx.GraphModule, decomposer: Decomposer, callees: control_flow.Callees, path: fx.Node | None
@@ -86,6 +100,7 @@ class _Importer:
     def function(self, outputs: list[Any], forward_outputs: int | None, tangents: list[fx.Node]) -> Graph:
         if forward_outputs is not None:
             self.is_joint, self.backward = True, backward_nodes(self.gm, outputs[:forward_outputs], tangents)
+            _restore_checkpoints(self.gm.graph)
         args = [self.argument(node) for node in self.gm.graph.find_nodes(op="placeholder")]
         for node in self.gm.graph.nodes:
             if node.op in ("get_attr", "call_function"):
