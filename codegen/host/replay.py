@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from fusecut.codegen.host import graph_split
 from fusecut.codegen.host.plan import HostPlan
 from fusecut.codegen.host.program import Program
-from fusecut.dialects.ir import expr, signature
+from fusecut.dialects.ir import attributes as attr, expr, signature
 from fusecut.dialects.ir.graph import Graph, Value
 from fusecut.dialects.tuning import Tuning
 from fusecut.runtime.graphs.capture import Functions
@@ -67,10 +67,12 @@ def _replayer(
     made = {each.root for each in saved if isinstance(each, Value) and each.layout and each.root.node}
     nbytes = sum(each.layout.numel * each.layout.dtype.itemsize for each in made)
     sizes_of = partial(signature.sizes_given, forward)
-    functions = functions._replace(
-        tangents=lambda args: list(map(partial(_shape, sizes_of(args)), tangents)),
-        saved_bytes=lambda args: expr.evaluate(nbytes, sizes_of(args)),
-    )
+    needed = expr.symbols(nbytes).union(*(each.layout.symbols for each in tangents if each.layout))
+    if needed <= {arg.attrs.get(attr.SIZE) for arg in forward.args}:
+        functions = functions._replace(
+            tangents=lambda args: list(map(partial(_shape, sizes_of(args)), tangents)),
+            saved_bytes=lambda args: expr.evaluate(nbytes, sizes_of(args)),
+        )
     return (Lanes if functions.backward and functions.varying else Replayer)(functions)
 
 

@@ -155,6 +155,7 @@ class _Ahead:
     def __init__(self, dense: Executable) -> None:
         self.dense = dense
         self.tickets: tickets.Tickets | None = None
+        self.peaks: dict[tuple[int, ...], int] = {}
 
     @cached_property
     def counting(self) -> skipping.Counting:
@@ -183,13 +184,23 @@ class _Ahead:
         """Hooks must get the saved tensors themselves, and a checkpoint the same ones in both of its runs."""
         if (self.dense.tangents and torch_api.saved_tensor_hooks()) or (further := self.counting(args)) is None:
             return None
-        if not self.skip:
+        if not self.skip or not self._fits([*args, *further]):
             return self.counting.miss()
         trace.note(NAME)
         args += further
         del further
         results = self.skip.forward(args)
         return self.tickets.packed(results) if self.tickets else results
+
+    def _fits(self, args: Sequence[Any]) -> bool:
+        """Its cut is for the traced sizes, and the usual one may have been chosen for these."""
+        if (budget := self.dense.options.memory_budget) is None or not self.skip:
+            return True
+        module = self.skip.compiled.module
+        sizes = signature.sizes_given(module.functions["forward"], args)
+        if (key := tuple(sizes.values())) not in self.peaks:
+            self.peaks[key] = peak_memory.footprint(module, sizes).peak
+        return self.peaks[key] <= budget
 
     def backward(self, args: list[Any]) -> list[Any]:
         assert self.skip
