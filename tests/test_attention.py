@@ -12,7 +12,6 @@ from torch import Tensor, fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-import fusecut
 from benchmarks.zoo import ZOO
 from fusecut.frontend import record
 from fusecut.frontend.autograd.session import Session
@@ -20,7 +19,7 @@ from fusecut.frontend.backend import compile_graph
 from fusecut.frontend.graphs.dynamo_graph import example, op_name, with_bodies
 from fusecut.frontend.rewrites.attention import masks
 from fusecut.pipelines.options import Options
-from tests.support import Observed, assert_same_call, noise
+from tests.support import Observed
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 sdpa = F.scaled_dot_product_attention
@@ -395,18 +394,3 @@ def test_eager_random_keeps_the_users_mask_and_drops_the_one_that_transformers_m
     model, batch = ZOO["bert"].build(small=True, device=DEVICE)
     torch.compile(model, backend=(backend := Backend(eager_random=True)))(**batch)
     assert set(backend.forms) == {"plain"}
-
-
-@pytest.mark.parametrize(
-    "form", [lambda mask: mask, lambda mask: mask[None].mT.contiguous().mT], ids=["3-d", "strided"]
-)
-def test_a_row_of_large_negative_numbers_keeps_eagers_gradient(form, device):
-    def fn(q, k, v, mask):
-        return F.scaled_dot_product_attention(q, k, v, mask)
-
-    def make():
-        mask = torch.zeros(2, 8, 8, device=device)
-        mask[1, -1] = -1e9
-        return [*(noise(device, 3, 2, 8, 16, grad=True) for _ in range(3)), form(mask)]
-
-    assert_same_call(fusecut.compile(fn), fn, make, atol=1e-4, rtol=1e-4)

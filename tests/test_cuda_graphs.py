@@ -305,11 +305,13 @@ def test_inside_the_users_own_capture(replays):
 @pytest.mark.parametrize("returns", ["loss", "logits", "two calls"])
 def test_rounded_lengths_replay_from_their_first_call(returns, replays):
     model, lengths = llama("cuda"), (16, 40, 24, 32, 96, 56, 128, 16, 96, 72, 40, 56)
-    compiled, counts = fusecut.compile(model, dynamic=True, loss_only=returns != "logits"), []
+    compiled, counts = fusecut.compile(model, loss_only=returns != "logits"), []
     with skipping_dead_rows() if returns == "loss" else nullcontext(), tuned(host_seconds_per_op=1.0):
         for length in lengths:
             sizes = (length, length + 8) if returns == "two calls" else (length,)
             given = [batch("cuda", padding("cuda", (3, size, size // 4, 9), size)) for size in sizes]
+            for tensor in (tensor for each in given for tensor in each.values()):
+                torch._dynamo.maybe_mark_dynamic(tensor, 1)
             losses = (sum(fn(**each).loss for each in given) for fn in (compiled, model))
             found = [(loss, torch.autograd.grad(loss, list(model.parameters()))) for loss in losses]
             torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)

@@ -25,7 +25,7 @@ from fusecut.pipelines.options import Options
 from fusecut.runtime.cuda import ptx_and_shared_bytes
 from sweeps import attention as sweep
 from tests.simt_attention import emulated_tensor_cores
-from tests.support import check, noise, observing
+from tests.support import assert_same_call, check, noise, observing
 
 pytestmark = pytest.mark.filterwarnings("error::fusecut.codegen.kernel.kernel.KernelWarning")
 FORWARD = "fusecut_attention_forward"
@@ -388,3 +388,18 @@ def test_a_bias_gathered_from_a_table_for_each_query_is_made_once(cores):
     observed = check(fn, lambda: matrices(cores), tolerance=5e-2)
     inside = (op for node in observed.nodes() if node.target == "fusecut.attention" for op in node.body.nodes)
     assert stores_no_scores(observed) and all(op.target != torch.ops.aten.gather.default for op in inside)
+
+
+@pytest.mark.parametrize(
+    "form", [lambda mask: mask, lambda mask: mask[None].mT.contiguous().mT], ids=["3-d", "strided"]
+)
+def test_a_row_of_large_negative_numbers_keeps_eagers_gradient(form, device):
+    def fn(q, k, v, mask):
+        return F.scaled_dot_product_attention(q, k, v, mask)
+
+    def make():
+        mask = torch.zeros(2, 8, 8, device=device)
+        mask[1, -1] = -1e9
+        return [*(noise(device, 3, 2, 8, 16, grad=True) for _ in range(3)), form(mask)]
+
+    assert_same_call(fusecut.compile(fn), fn, make, atol=1e-4, rtol=1e-4)

@@ -170,8 +170,9 @@ class Counting:
         return sum(time * (1 - live * multiple / max(count, 1)) for time, count, live in zip(seconds, rows, units))
 
     def _pays(self, gain: float, step: float) -> bool:
-        """Without a CUDA graph, the host must be able to keep up."""
-        gain = gain if self.replays else min(gain, step - self.host_seconds)
+        """Without a CUDA graph the host must be able to keep up, beside whatever else it does in a step."""
+        if not self.replays and self.host_seconds:
+            gain = min(gain, step - self.host_seconds - self.tuning.max_other_seconds)
         return gain >= max(self.tuning.min_skipped_seconds, self.tuning.min_skipped_share * step)
 
 

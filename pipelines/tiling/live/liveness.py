@@ -192,7 +192,8 @@ class Liveness:
         exits: dict[Value, list[Flags]] = {}
         for node in (each for each in reversed(self.nodes) if each not in self.counted):
             step, attention = self.rows.steps.get(node), self.attentions.get(node)
-            level = self.levels.get(node, max((read.get(each, Level.OWN) for each in node.results), default=Level.ALL))
+            results = [*attention.for_queries, attention.statistics] if attention else node.results  # no seeds
+            level = self.levels.get(node, max((read.get(x, Level.OWN) for x in results if x), default=Level.ALL))
             if step and (node in self.levels or not step.is_folded):
                 needs = {x: level for x in step.axes.operands if self.rows.connects(x, step.dims(x))}
                 if self._may_skip(node, level) and (node.target == graph.MATMUL or node.result not in whole):
