@@ -317,3 +317,16 @@ def test_rounded_lengths_replay_from_their_first_call(returns, replays):
             torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
             counts.append(len(replays))
     assert [after - before for before, after in pairwise(counts[3:])] == [2 * len(given)] * 8
+
+
+def test_an_expanded_mask_that_moves_is_copied(replays):
+    def fn(x, weight, mask):
+        return (x @ weight).masked_fill(mask, 0).sin()
+
+    compiled, weight, kept = fusecut.compile(fn), nn.Parameter(noise("cuda", 16, 16)), []
+    for _ in range(3 * STEPS):
+        x, mask = noise("cuda", 8, 4, 16), (noise("cuda", 1, 4, 1) > 0).expand(8, 4, 16)
+        kept += x, mask
+        results = (each(x, weight, mask) for each in (compiled, fn))
+        torch.testing.assert_close(*((each, torch.autograd.grad(each.sum(), weight)) for each in results))
+    assert len(replays) >= 4 * STEPS

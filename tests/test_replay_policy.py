@@ -14,8 +14,10 @@ from fusecut.runtime import library_flags, torch_api
 from fusecut.runtime.graphs import allocator, replayer, stream_capture, timing
 from fusecut.runtime.graphs.capture import Capture, Functions
 from fusecut.runtime.graphs.lanes import Lanes
+from fusecut.runtime.graphs.placements import Placement, Placements, Way
 from fusecut.runtime.graphs.pool import Lease
 from fusecut.runtime.graphs.replayable import Shape
+from fusecut.runtime.graphs.sized import Sized
 
 # What the stand-ins report.
 MACHINE = SimpleNamespace()
@@ -362,3 +364,14 @@ def test_memory_that_a_graph_would_double_raises_the_bar(host_ms, device_ms, res
     for held_up in (timed(9 * host_ms, device_ms), timed(host_ms, 9 * device_ms)):
         timings = [held_up, timed(host_ms, device_ms)]
         assert timing.favour_a_graph(timings, 0, gradient_mib << 20, Tuning()) == pays
+
+
+def test_a_broadcast_argument_is_copied_once_for_each_distinct_element():
+    table, mask = Placements(1), torch.arange(3.0)[:, None].expand(2, 3, 4)
+    table.rows[0] = Placement(Way.COPIED, buffer := torch.empty_strided(mask.shape, mask.stride()))
+    table.settle()
+    table.copy_in([mask])
+    assert torch.equal(buffer, mask)
+    sized = Sized(args := [mask, torch.ones(4, 4)[:, ::2]], [], Tuning())
+    sized.moving.update([0, 1])
+    assert sized.copied(args, ()) == {0}

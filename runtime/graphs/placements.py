@@ -59,7 +59,9 @@ class Placements:
         self.checked, self.addresses = list(checked), [row.address for row in checked.values()]
         self.places = {owner: place for place, owner in enumerate(checked)}
         self.redirected = self._with(Way.REDIRECTED)
-        self.inward = _by_dtype((owner, row.buffer) for owner, row in copied.items() if owner < self.arity)
+        inward = {owner: row.buffer for owner, row in copied.items() if owner < self.arity}
+        self.broadcast = {owner: buffer.stride() for owner, buffer in inward.items() if is_broadcast(buffer)}
+        self.inward = _by_dtype((owner, without_repeats(buffer, buffer.stride())) for owner, buffer in inward.items())
         self.outward = _by_dtype((owner, row.buffer) for owner, row in copied.items() if owner >= self.arity)
         for _, (tensor, *_) in (*self.inward, *self.outward):
             # CUDA waits for all streams as it loads a kernel, and they are idle now.
@@ -76,6 +78,10 @@ class Placements:
         return [owner for owner, found, wanted in zip(self.checked, addresses, self.addresses) if found != wanted]
 
     def copy_in(self, args: Sequence[Any]) -> None:
+        if self.broadcast:
+            args = list(args)
+            for owner, strides in self.broadcast.items():
+                args[owner] = without_repeats(args[owner], strides)
         for owners, buffers in self.inward:
             _copy_all(buffers, [args[owner] for owner in owners])
 
@@ -93,6 +99,16 @@ class Placements:
         for owners, buffers in self.outward:
             if pairs := [(tensors[n], buffer) for n, buffer in zip(owners, buffers) if n - self.arity not in lent]:
                 _copy_all(*map(list, zip(*pairs)))
+
+
+def is_broadcast(tensor: Tensor) -> bool:
+    return any(size > 1 and not stride for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def without_repeats(tensor: Tensor, strides: Sequence[int]) -> Tensor:
+    """Its first element along each dimension in which these strides are 0, as an expanded mask's are."""
+    sizes = tuple(size if stride else min(size, 1) for size, stride in zip(tensor.shape, strides))
+    return tensor if sizes == tensor.shape else torch_api.view(tensor, sizes, tensor.stride(), 0)
 
 
 def _by_dtype(tensors: Iterable[tuple[int, Tensor]]) -> list[tuple[list[int], list[Tensor]]]:

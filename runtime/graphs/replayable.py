@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from fusecut.dialects.tuning import Tuning
 from fusecut.runtime import torch_api, trace
 from fusecut.runtime.graphs import stream_capture
-from fusecut.runtime.graphs.placements import Placement, Placements, Way
+from fusecut.runtime.graphs.placements import Placement, Placements, Way, is_broadcast
 from fusecut.runtime.graphs.redirects import Uses
 from fusecut.runtime.host_support import tracked_view
 
@@ -121,7 +121,7 @@ class Replayable:
         for storage, (owner, *_) in self.owners.items():
             buffer, redirect = rows[owner].buffer, uses and uses.redirect_of(storage)
             least = tuning.min_redirected_argument_bytes if owner < self.arity else tuning.min_redirected_bytes
-            if redirect and buffer is not None and buffer.nbytes >= least:
+            if redirect and buffer is not None and buffer.nbytes >= least and not is_broadcast(buffer):
                 rows[owner] = Placement(Way.REDIRECTED, buffer, redirect=redirect)
         rows |= {owner: Placement(Way.REFRESHED, buffer, rows[owner].address) for owner, buffer in refreshed.items()}
         self.placements.settle()

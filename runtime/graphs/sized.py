@@ -11,6 +11,7 @@ from torch import Tensor
 
 from fusecut.dialects.tuning import Tuning
 from fusecut.runtime.graphs.capture import Capture
+from fusecut.runtime.graphs.placements import without_repeats
 from fusecut.runtime.graphs.replayable import Shape, dense_shape
 from fusecut.runtime.graphs.timing import Timing
 
@@ -76,7 +77,8 @@ class Sized:
             # What all layers share, such as a mask, may not have had the time to move.
             largest = max((args[position].nbytes for position in moving), default=0)
             moving = {position for position in movable if args[position].nbytes <= largest}
-        return {position for position in moving if Shape.of(args[position]) == dense_shape(args[position])}
+        distinct = {position: without_repeats(args[position], args[position].stride()) for position in moving}
+        return {position for position, tensor in distinct.items() if Shape.of(tensor) == dense_shape(tensor)}
 
 
 class Grid:

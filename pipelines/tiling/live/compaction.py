@@ -146,7 +146,8 @@ class Compaction:
             views = {(view.offset, view.layout.at(0)): view for _, view in reads}
             is_library = all(reader in self.liveness.attentions for reader, _ in reads)
             (view, *others), layout = views.values(), result.layout
-            if is_library and not others and view.layout.numel != layout.numel and self.rows.connects(view, (0, 2)):
+            is_a_part = not others and view.layout.numel != layout.numel and not view.layout.overlaps_itself
+            if is_library and is_a_part and self.rows.connects(view, (0, 2)):
                 # Only a part is read, as the values are of a merged matmul's result.
                 part, device = self._expanded(view, (0, 2)), torch.device(layout.device)
                 empty = [list(layout.sizes), list(layout.strides), layout.dtype, None, device, None]
