@@ -272,6 +272,8 @@ class Tuning:
     size_step: int = 8
     min_rounded_ratio: int = 3
     max_rounded_sizes: int = 512
+    # Up to this many of them are recorded again after a larger one, in a new pool. The pool of more grows instead.
+    max_forgotten_sizes: int = 4
     # The sets of sizes within one step that have a pool each.
     max_lanes: int = 3
     # For each set of sizes: how often a step is recorded, and how many of its calls.

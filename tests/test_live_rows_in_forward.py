@@ -162,7 +162,7 @@ def test_other_batches_compile_nothing(device):
 @pytest.mark.parametrize(("attention", "checkpoints"), [("sdpa", False), ("eager", True)])
 def test_a_decoder_with_loss_only(attention, checkpoints, device):
     model = llama(device, checkpoints, attention)
-    compiled = fusecut.compile(model, loss_only=True)
+    compiled = fusecut.compile(model, loss_only=True, cuda_graphs=False)  # a recording would count as work
     for name, make in MASKS.items():
         given = batch(device, make(device), prompt=1)
         assert share_of_forward(model, lambda fn, given=given: fn(**given).loss, compiled) < 0.7, name

@@ -73,6 +73,9 @@ class Capture:
         self.flags, self.gradients = library_flags.current(), functions.gradients
         # The saved tensors that the caller's own stand in for, by position among backward's arguments and the results.
         self.stand_ins: list[tuple[int, int]] = []
+        self.weights = [
+            weakref.ref(arg) for arg in args if isinstance(arg, Tensor) and arg.requires_grad and arg.is_leaf
+        ]
         # Whether the pool holds what the last forward saved.
         self.has_saved = False
         # Weak references whose callbacks matter only while it lives.
@@ -157,6 +160,8 @@ class Capture:
         self.has_saved = False
         if self.blocks:
             return self.backward.replay(args, lends=self.blocks.hand_over())
+        if not self.adds():
+            return self.backward.replay(args)
         accumulation, sources = Accumulation(len(self.gradients)), self.backward.sources
         added = {source: parts for source, parts in self._addable.items() if accumulation.takes(parts)}
         results = self.backward.replay(args, lends={source: sources[source] for source in added})
@@ -165,6 +170,10 @@ class Capture:
         for position, place in places.items():
             results[place] = accumulation.rest(position)
         return results
+
+    def adds(self) -> bool:
+        """Whether a weight has a `.grad`. Mostly none has, and this is the quickest way to know."""
+        return any(getattr(weight(), "grad", None) is not None for weight in self.weights)
 
     @cached_property
     def _addable(self) -> dict[int, dict[int, torch.dtype]]:
