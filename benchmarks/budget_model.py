@@ -19,6 +19,7 @@ from benchmarks.training import autocast
 from benchmarks.zoo import ZOO, Batch
 from fusecut.dialects.ir.graph import Graph, Module
 from fusecut.dialects.mlir.context import compiling
+from fusecut.dialects.target import tuned
 from fusecut.frontend import record
 from fusecut.pipelines.analysis import peak_memory
 from fusecut.pipelines.fuse import grouping
@@ -64,7 +65,8 @@ def step_peak(forward: Callable[[Batch], torch.Tensor], model: nn.Module, batch:
 def predicted_and_measured(
     model: nn.Module, batch: Batch, device: str, **options: Any
 ) -> tuple[peak_memory.Footprint, int]:
-    with record.recording() as recorded:
+    # The prediction is for all rows, and a forward that skips some needs less.
+    with record.recording() as recorded, tuned(min_dropped_ratio=1 << 30):
         measured = step_peak(fusecut.compile(Loss(model), fullgraph=True, **options), model, batch, device)
     return peak_memory.footprint(recorded.graphs[-1].module), measured
 

@@ -105,6 +105,8 @@ class Tuning:
     usual_live_share: float = 0.6
     # The rows that have a gradient are a set apart from those that they see, if they have this share of the work.
     min_own_share: float = 0.02
+    # Counting frees no saved value, so it may run at most this share of backward's matmuls to reach a gradient.
+    max_counted_share: float = 0.15
     # A gradient with more elements in a row is not followed further, in search of a mask, before its rows are counted.
     max_narrow_row: int = 8
     # A gate is sought through at most this many ops.
@@ -272,8 +274,6 @@ class Tuning:
     size_step: int = 8
     min_rounded_ratio: int = 3
     max_rounded_sizes: int = 512
-    # Up to this many of them are recorded again after a larger one, in a new pool. The pool of more grows instead.
-    max_forgotten_sizes: int = 4
     # The sets of sizes within one step that have a pool each.
     max_lanes: int = 3
     # For each set of sizes: how often a step is recorded, and how many of its calls.

@@ -26,7 +26,8 @@ def captured(monkeypatch, tune):
         return SimpleNamespace(forward=forward, backward=functions.backward)
 
     monkeypatch.setattr(Program, "gpu", 0)
-    monkeypatch.setattr(replay, "Replayer", replayer)
+    for name in ("Replayer", "Lanes"):
+        monkeypatch.setattr(replay, name, replayer)
     tune(bytes_per_queued_op=1024)
     return copied
 

@@ -113,13 +113,11 @@ def rounded_sizes(args):
     return [Shape((len(args[0]),), (1,), torch.float32)]
 
 
-@pytest.mark.parametrize(("forgotten", "replays"), [(0, "f0 b0"), (1, "f3 b3")])
-def test_sizes_that_a_collator_rounds_are_captured_when_they_first_come(forgotten, replays, captures, tune):
-    tune(max_forgotten_sizes=forgotten)
+def test_sizes_that_a_collator_rounds_are_captured_when_they_first_come(captures):
     target, sizes = new_replayer(tangents=rounded_sizes), (16, 40, 24, 8, 64, 13, 48)
     assert [bool(step(target, size)) for size in sizes] == [False] * 3 + [True, True, False, True]
     assert captures == [((size,), (size,)) for size in (8, 64, 48)]
-    assert step(target, 8) == replays and step(target, 48) == "f2 b2"
+    assert step(target, 8) == "f0 b0" and step(target, 16) == "f3 b3"
 
 
 def test_a_multiple_among_arbitrary_sizes_is_not(captures):

@@ -11,6 +11,8 @@ from torch import nn
 
 import fusecut
 from benchmarks.zoo import ZOO
+from fusecut.dialects.target import tuned
+from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.trial.dynamo import breaks_since, count_breaks
 from fusecut.pipelines.tiling.live.sets import NAME as LIVE_ROWS
 from sweeps.forcing import skipping_dead_rows
@@ -133,7 +135,7 @@ def test_trl_skips_padding_though_its_loss_is_outside_the_model(tmp_path):
         given = {"train_dataset": data, "eval_dataset": data, "processing_class": tokenizer(), "peft_config": lora()}
         return with_a_resume(lambda: trl.SFTTrainer(wrap(llama()), args=arguments, **given), tmp_path)
 
-    with skipping_dead_rows(), observing() as observed:
+    with skipping_dead_rows(), tuned(min_dropped_ratio=Tuning.min_dropped_ratio), observing() as observed:
         assert_trains_as_eager(train, 2)
     assert observed.launches.count(LIVE_ROWS) == 6
 

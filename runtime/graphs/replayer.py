@@ -300,11 +300,9 @@ class Replayer:
             return False
         # A smaller call fits into the blocks of a larger one, but a larger one would add its own to the pool.
         sized.volume = self._volume(args)
-        are_few = not sized.is_one_of_many or len(others) <= self.tuning.max_forgotten_sizes
-        if are_few and others and all(other.volume < sized.volume for other in others):
+        if not sized.is_one_of_many and all(other.volume < sized.volume for other in others):
             for other in others:
                 other.forget_captures()
-            self.pool.nbytes, self.has_run = 0, True
         sized.stream = self._stream()
         if any(other.captures and other.stream != sized.stream for other in others):
             sized.recordings_left = 0

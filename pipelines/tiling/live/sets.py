@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -34,6 +35,8 @@ def compact(builder: Builder, space: Space, tuning: Tuning, options: Options, is
         work[level] += matmul.operations(node) if node.target == graph.MATMUL else 0
     if work == [0, 0] or (own := either(*liveness.sources)) is False:
         return
+    if _work(liveness.counted) > tuning.max_counted_share * _work(builder):
+        return
     seen = Closed(tuple(liveness.masks), own) if liveness.masks else own
     sets: list[tuple[Flags, Size]] = [(own, work[Level.OWN]), (seen, work[Level.SEEN])]
     if seen is own or expr.example(work[Level.OWN]) < tuning.min_own_share * expr.example(sum(work)):
@@ -44,6 +47,10 @@ def compact(builder: Builder, space: Space, tuning: Tuning, options: Options, is
     # A budget must hold with all rows.
     share = tuning.usual_live_share if options.memory_budget is None and not is_backward else 1
     Compaction(liveness, [_tables(emitter, flags, space.count, each, share, tuning) for flags, each in sets]).run()
+
+
+def _work(nodes: Iterable[Node]) -> int:
+    return sum(expr.example(matmul.operations(node)) for node in nodes if node.target == graph.MATMUL)
 
 
 def sets_in(builder: Builder) -> list[Node]:
