@@ -105,8 +105,8 @@ class Tuning:
     usual_live_share: float = 0.6
     # The rows that have a gradient are a set apart from those that they see, if they have this share of the work.
     min_own_share: float = 0.02
-    # Counting frees no saved value, so it may run at most this share of backward's matmuls to reach a gradient.
-    max_counted_share: float = 0.15
+    # Counting frees no saved value, so what it makes on its way to a gradient may add only this share to them.
+    max_carried_share: float = 0.04
     # A gradient with more elements in a row is not followed further, in search of a mask, before its rows are counted.
     max_narrow_row: int = 8
     # A gate is sought through at most this many ops.

@@ -46,7 +46,7 @@ def skipping_dead_rows() -> AbstractContextManager[None]:
     """What is compiled in the block runs on its live rows wherever it can, whether or not that pays."""
     always = {"min_skipped_seconds": -1.0, "min_skipped_share": -1e9, "host_seconds_per_op": 0.0}
     # Small attention that is written out would stay two matmuls, which mix rows.
-    return tuned(**always, live_row_multiple=4, min_dropped_ratio=0, max_counted_share=1.0, min_blocked_scores=0)
+    return tuned(**always, live_row_multiple=4, min_dropped_ratio=0, max_carried_share=1e9, min_blocked_scores=0)
 
 
 def generating_matmuls() -> AbstractContextManager[None]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from dataclasses import replace
 
 import torch
@@ -35,7 +34,8 @@ def compact(builder: Builder, space: Space, tuning: Tuning, options: Options, is
         work[level] += matmul.operations(node) if node.target == graph.MATMUL else 0
     if work == [0, 0] or (own := either(*liveness.sources)) is False:
         return
-    if _work(liveness.counted) > tuning.max_counted_share * _work(builder):
+    carried = sum(each.nbytes for node in liveness.counted for each in node.results)
+    if carried > tuning.max_carried_share * sum(arg.nbytes for arg in builder.function.args):
         return
     seen = Closed(tuple(liveness.masks), own) if liveness.masks else own
     sets: list[tuple[Flags, Size]] = [(own, work[Level.OWN]), (seen, work[Level.SEEN])]
@@ -47,10 +47,6 @@ def compact(builder: Builder, space: Space, tuning: Tuning, options: Options, is
     # A budget must hold with all rows.
     share = tuning.usual_live_share if options.memory_budget is None and not is_backward else 1
     Compaction(liveness, [_tables(emitter, flags, space.count, each, share, tuning) for flags, each in sets]).run()
-
-
-def _work(nodes: Iterable[Node]) -> int:
-    return sum(expr.example(matmul.operations(node)) for node in nodes if node.target == graph.MATMUL)
 
 
 def sets_in(builder: Builder) -> list[Node]:
