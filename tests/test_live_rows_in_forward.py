@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusecut
 from fusecut.dialects.tuning import Tuning
-from fusecut.frontend.autograd.skipping import Capacities
+from fusecut.frontend.autograd.skipping import Capacities, Counting
 from sweeps.forcing import skipping_dead_rows
 from tests.simt_attention import emulated_tensor_cores
 from tests.support import assert_same_call, noise, observing
@@ -271,6 +271,22 @@ def test_with_a_budget(device):
 def test_explain_and_verify(device):
     assert "the step can skip them in 100%" in fusecut.explain(plain, *arguments(device)()).graphs[0].dead_rows
     assert fusecut.verify(with_other_results, *arguments(device)()).ok
+
+
+def test_a_step_that_waits_for_the_host_skips_only_at_sizes_that_will_replay(device, tune, monkeypatch):
+    def as_on_a_slow_host(self, *args, made=Counting.__init__):
+        made(self, *args)
+        self.replays, self.host_seconds = self.dense.name == "forward", 1.0
+
+    def skips(length):
+        with observing() as observed:
+            assert_same_call(compiled, plain, arguments(device, 0.25, length))
+        return "live-rows" in observed.launches
+
+    monkeypatch.setattr(Counting, "__init__", as_on_a_slow_host)
+    tune(min_skipped_seconds=0.0, min_skipped_share=0.0)
+    compiled = fusecut.compile(plain, dynamic=True)
+    assert [skips(length) for length in (32, 40, 48, 56, 33, 35, 33)] == [True] * 4 + [False, False, True]
 
 
 def test_capacities_grow_at_once_and_shrink_late():

@@ -18,6 +18,7 @@ from fusecut.pipelines.analysis import peak_memory
 from fusecut.pipelines.options import Options
 from fusecut.pipelines.tiling.live.sets import NAME
 from fusecut.runtime import torch_api
+from fusecut.runtime.graphs.sized import Grid
 
 
 def _matmuls(functions: Iterable[Graph]) -> list[Node]:
@@ -128,7 +129,10 @@ class Counting:
         self.host_seconds = queued * self.tuning.host_seconds_per_op if dense.uses_a_gpu else 0.0
         given = enumerate(signature.given(dense.graph))
         self.symbols = {arg.attrs[attr.SIZE]: position for position, arg in given if attr.SIZE in arg.attrs}
+        self.varying = [n for n, arg in enumerate(signature.given(dense.graph)) if arg.layout and arg.layout.symbols]
+        # By the sizes that have been seen.
         self.capacities: dict[tuple[int, ...], Capacities] = {}
+        self.grid, self.rounded = Grid(self.tuning), dict[tuple[int, ...], bool]()
 
     def __call__(self, args: list[Any], may_count: Callable[[Graph], bool] = bool) -> list[Any] | None:
         if not self.largest or (self.dense.uses_a_gpu and torch_api.is_capturing()):
@@ -138,7 +142,8 @@ class Counting:
             return None
         sizes = {name: args[position] for name, position in self.symbols.items()}
         seconds = partial(_seconds, sizes=sizes, like=self.largest, target=self.target)
-        if not self._pays(seconds(self.own) * self.tuning.max_dead_share, step := seconds(self.step)):
+        step, replays = seconds(self.step), self.replays and self._recur(key := tuple(sizes.values()), args)
+        if not self._pays(seconds(self.own) * self.tuning.max_dead_share, step, replays):
             return None
         if not (counter := self.counter()).graph.outputs:
             self.largest = None
@@ -150,13 +155,19 @@ class Counting:
         rows = [flags.numel() for flags in given[-len(counts) :]]
         units = [-(-count // multiple) for count in counts]
         gain = partial(self._gain, list(map(seconds, self.skippable())), rows)
-        if self.replays and self.host_seconds > self.tuning.min_host_share * (step - gain(units)):
-            capacities = self.capacities.setdefault(tuple(sizes.values()), Capacities(self.tuning))
+        if replays and self.host_seconds > self.tuning.min_host_share * (step - gain(units)):
+            capacities = self.capacities.setdefault(key, Capacities(self.tuning))
             units = capacities(units, [-(-count // multiple) for count in rows])
-        if 0 in counts or not self._pays(gain(units), step):
+        if 0 in counts or not self._pays(gain(units), step, replays):
             return self.miss()
         self.misses = 0
         return [*given, *units]
+
+    def _recur(self, sizes: tuple[int, ...], args: Sequence[Any]) -> bool:
+        """Whether these sizes are likely to get a CUDA graph."""
+        if sizes in self.rounded:
+            return self.rounded[sizes] or len(self.rounded) <= self.tuning.max_replayed_sizes
+        return self.rounded.setdefault(sizes, self.grid.has(args, self.varying))
 
     def skippable(self) -> Sequence[Size]:
         return _parsed(self.counter().graph.attrs[attr.SKIPPABLE])
@@ -169,9 +180,9 @@ class Counting:
         multiple = self.tuning.live_row_multiple
         return sum(time * (1 - live * multiple / max(count, 1)) for time, count, live in zip(seconds, rows, units))
 
-    def _pays(self, gain: float, step: float) -> bool:
+    def _pays(self, gain: float, step: float, replays: bool) -> bool:
         """Without a CUDA graph the host must be able to keep up, beside whatever else it does in a step."""
-        if not self.replays and self.host_seconds:
+        if not replays and self.host_seconds:
             gain = min(gain, step - self.host_seconds - self.tuning.max_other_seconds)
         return gain >= max(self.tuning.min_skipped_seconds, self.tuning.min_skipped_share * step)
 

@@ -289,9 +289,10 @@ class Replayer:
         copied_bytes = sum(args[position].nbytes for position in sized.copied(args, functions.written))
         gradient_bytes = 0 if self._gives_gradients(sized) else sized.gradient_bytes
         if not timing.favour_a_graph(sized.timings, copied_bytes, gradient_bytes, self.tuning):
-            # Its own calls may yet wait for the host, where those of other sizes did not.
-            sized.recordings_left *= sized.is_one_of_many
-            self.grid, sized.is_one_of_many, sized.timings = None if sized.is_one_of_many else self.grid, False, []
+            if sized.is_one_of_many:  # its own calls may yet wait for the host, so from now on each size is timed
+                self.grid, sized.is_one_of_many, sized.timings = None, False, []
+            else:
+                sized.recordings_left = 0
             return False
         if not self._is_alone(sized):
             return False
