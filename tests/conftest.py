@@ -1,5 +1,6 @@
 import os
 import uuid
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, nullcontext
 from dataclasses import replace
@@ -52,6 +53,15 @@ def own_graph_cache(monkeypatch: pytest.MonkeyPatch) -> None:
     """Tests patch the compiler, which no key shows. They still share compiled kernels."""
     salt = uuid.uuid4().hex
     monkeypatch.setattr(key, "code_version", lambda: salt)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    cases = Counter[str]()
+    for item in items:
+        cases[test := item.nodeid.partition("[")[0]] += 1
+        if (mark := item.get_closest_marker("slow_after")) and cases[test] > mark.args[0]:
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_configure(config: pytest.Config) -> None:

@@ -243,6 +243,7 @@ def test_a_fraction_is_no_budget(given):
     [{}, {"double_backward": True}, {"loss_only": True}, {"memory_budget": "1 GiB", "dynamic": True}],
     ids=str,
 )
+@pytest.mark.slow_after(1)
 def test_a_deleted_model_is_freed(options, device):
     def train():
         layer = torch.nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)

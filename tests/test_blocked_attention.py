@@ -112,6 +112,7 @@ WRITTEN_OUT = {
 
 
 @pytest.mark.parametrize("name", WRITTEN_OUT)
+@pytest.mark.slow_after(5)
 def test_written_out(name, device):
     fn, is_generated = WRITTEN_OUT[name]
     observed = check(fn, lambda: [noise(device, 1, 2, 70, 8, grad=True) for _ in range(3)], tolerance=1e-4)

@@ -116,6 +116,7 @@ def is_chunked(observed, rows=24):
 
 
 @pytest.mark.parametrize("name", CHUNKED | LEFT_ALONE)
+@pytest.mark.slow_after(16)
 def test_cases(name, device):
     observed = check((CHUNKED | LEFT_ALONE)[name], arguments(device), tolerance=1e-4)
     assert is_chunked(observed) == (name in CHUNKED)
@@ -169,6 +170,7 @@ def test_a_scheduled_label_smoothing(before, device):
 
 
 @pytest.mark.parametrize("name", ["distillation", "written out", "soft cap before a slice"])
+@pytest.mark.slow_after(1)
 def test_other_lengths_compile_nothing(name, device, tune):
     """The shortest leaves chunks without a row."""
     tune(row_chunk_bytes=700, min_rows_per_column=0)

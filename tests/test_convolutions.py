@@ -144,6 +144,7 @@ def test_the_depthwise_ops_as_defined():
         ((1, 2, 3, 4, 5), {"scale_factor": 2, "mode": "trilinear"}),
     ],
 )
+@pytest.mark.slow_after(1)
 def test_the_gradient_of_interpolate_scatters_nothing(shape, settings, device):
     observed = check(
         lambda x: F.interpolate(x.sin(), **settings) * 2, lambda: [noise(device, *shape, grad=True)], tolerance=1e-4

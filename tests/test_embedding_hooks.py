@@ -8,6 +8,7 @@ from tests.test_live_rows import batch, llama, padding
 
 
 @pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.slow_after(1)
 def test_adapters_with_checkpoints_are_one_graph(is_reentrant, device):
     peft = pytest.importorskip("peft")
     model = llama(device)
@@ -22,6 +23,7 @@ def test_adapters_with_checkpoints_are_one_graph(is_reentrant, device):
     assert sum(each is not None for each in found[0]) == 28
 
 
+@pytest.mark.slow
 def test_a_hook_of_the_user_still_gets_a_leaf(device):
     model, seen = llama(device, checkpoints=True), []
     model.get_input_embeddings().requires_grad_(False).register_forward_hook(lambda *args: seen.append(args[-1]))

@@ -61,6 +61,7 @@ def stores_no_scores(observed):
 
 
 @pytest.mark.parametrize("seed", [0, 2, 5, 9, 11, 14])
+@pytest.mark.slow_after(2)
 def test_random_attention_matches_float64(cores, seed):
     sweep.check(sweep.random_case(seed, is_small=cores == "cpu"), cores)
 
@@ -74,6 +75,7 @@ def test_the_portable_schedule_on_any_gpu(seed):
 
 
 @pytest.mark.parametrize("fill", ["replace finite", "add finite"])
+@pytest.mark.slow_after(1)
 def test_a_row_whose_keys_all_have_a_finite_fill_attends_to_all_of_them(cores, fill):
     sweep.check(sweep.Case("written out", "left padding", fill=fill, heads=(1, 1), seed=3), cores)
 

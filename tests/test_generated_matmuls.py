@@ -86,6 +86,7 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", EPILOGUES | REFUSED)
+@pytest.mark.slow_after(10)
 def test_epilogues(name, device):
     def fn(x, w, m, r):
         return (EPILOGUES | REFUSED)[name](x @ w.T, m, r)

@@ -104,6 +104,7 @@ def test_softmax_and_logsumexp_of_rows(where, columns):
     fused(lambda x: (x.softmax(-1), x.logsumexp(-1)), make_args, 1e-5)
 
 
+@pytest.mark.slow_after(1)
 def test_a_long_misaligned_row_is_stored_while_it_is_reduced(where):
     fused(lambda x: (x + 1, (x + 1).logsumexp(-1)), lambda: (noise(where, 300, 8203),), kernels=1)
 

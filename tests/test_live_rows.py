@@ -78,6 +78,7 @@ MASKS = {
 
 
 @pytest.mark.parametrize(("attention", "checkpoints"), [("sdpa", False), ("sdpa", True), ("eager", True)])
+@pytest.mark.slow_after(1)
 def test_a_decoder_with_any_padding(attention, checkpoints, device):
     model = llama(device, checkpoints, attention)
     compiled = fusecut.compile(model)
@@ -86,6 +87,7 @@ def test_a_decoder_with_any_padding(attention, checkpoints, device):
         assert share_of_work(model, lambda fn, given=given: fn(**given).loss, compiled) < 0.7, name
 
 
+@pytest.mark.slow
 def test_generated_attention_with_checkpoints(device):
     model, given = llama(device, True).bfloat16(), batch(device, padding(device, (70, 3, 20), 70), prompt=1)
     with emulated_tensor_cores() if device == "cpu" else nullcontext():
@@ -103,6 +105,7 @@ def test_a_window_whose_keys_see_further_ones(device):
     assert share_of_work(model, lambda fn: fn(**given).loss) < 0.6
 
 
+@pytest.mark.slow
 def test_other_counts_and_lengths_compile_nothing(device):
     model = llama(device, checkpoints=True)
     compiled = fusecut.compile(model, dynamic=True)
@@ -119,6 +122,7 @@ def test_other_counts_and_lengths_compile_nothing(device):
         assert share((3, 5, 2), 13, labels=lambda given: given["labels"] * 0 - 100) is None
 
 
+@pytest.mark.slow
 def test_an_encoder_whose_hidden_states_are_pooled_outside(device):
     config = T.BertConfig(**SMALL, vocab_size=VOCABULARY, attention_probs_dropout_prob=0, hidden_dropout_prob=0)
     model, mask = T.BertModel(config, add_pooling_layer=False).to(device), padding(device)

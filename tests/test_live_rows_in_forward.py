@@ -111,6 +111,7 @@ SKIPPING = {
 
 
 @pytest.mark.parametrize("name", SKIPPING)
+@pytest.mark.slow_after(4)
 def test_only_labelled_rows_are_multiplied(name, device):
     compiled, tolerance = fusecut.compile(SKIPPING[name], fullgraph=True), 2e-2 if name == "in_autocast" else 1e-4
     with observing() as observed:
@@ -160,6 +161,7 @@ def test_other_batches_compile_nothing(device):
 
 
 @pytest.mark.parametrize(("attention", "checkpoints"), [("sdpa", False), ("eager", True)])
+@pytest.mark.slow_after(1)
 def test_a_decoder_with_loss_only(attention, checkpoints, device):
     model = llama(device, checkpoints, attention)
     compiled = fusecut.compile(model, loss_only=True, cuda_graphs=False)  # a recording would count as work
@@ -202,6 +204,7 @@ POOLS = {
 
 
 @pytest.mark.parametrize("name", POOLS)
+@pytest.mark.slow_after(1)
 def test_a_pooled_encoder(name, device):
     model, given = Pooled(POOLS[name]).to(device), batch(device, padding(device))
     compiled = fusecut.compile(model, fullgraph=True)

@@ -66,6 +66,7 @@ PROGRAMS = {
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.slow] * (name in MODELS)) for name in PROGRAMS])
+@pytest.mark.slow_after(4)
 def test_every_dump_resumes_to_the_ir_that_ran(name, device, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("FUSECUT_DUMP", str(tmp_path))

@@ -38,6 +38,7 @@ def failures(results):
 
 
 @pytest.mark.parametrize("generate", [mutation.generate, fuzz.generate], ids=["mutation", "fuzz"])
+@pytest.mark.slow_after(1)
 def test_random_programs(generate, device):
     results = programs.sweep(generate, device, range(24))
     assert not failures(results)
@@ -89,6 +90,7 @@ def test_the_command_resumes(tmp_path):
     assert "2 of 2 programs ran on cpu: {'compiled earlier': 1, 'compiled': 1}" in printed
 
 
+@pytest.mark.slow
 def test_near_misses_of_the_rewrites(device):
     results = programs.sweep(rewrites.generate, device, range(24), forced=True)
     assert not failures(results) and sum(result["status"] == COMPILED for result in results) >= 22
