@@ -52,10 +52,9 @@ class AtenBackend(Backend):
     def attention_seconds(self, call: Call, like: Layout, target: Target) -> float:
         """It skips no tile under a mask. cuDNN, which Hopper's calls go to, takes no learned bias."""
         tuning, has_cudnn = target.tuning, CORES[target.processor(like.device).matrix_instruction].rivals_the_library
-        rate = matmul.matrix_rate(target, like.device, like.dtype.itemsize) * tuning.attention_rate
         plans = has_cudnn and not call.has_fixed_lengths and call.masking != "bias"
         slowdown = tuning.masked_library_slowdown if call.masking in ("mask", "bias") else 1
-        return call.operations / rate * slowdown + plans * tuning.attention_plan_seconds
+        return call.plain_seconds(like, target) * slowdown + plans * tuning.attention_plan_seconds
 
     def workspace(self, node: Node, target: Target) -> int:
         tile = library.about(node.target).accumulator_tile

@@ -14,6 +14,9 @@ from torch import Tensor
 
 from fusecut.dialects.custom_ops import define
 from fusecut.dialects.ir import expr
+from fusecut.dialects.ir.layout import Layout
+from fusecut.dialects.matmul import matrix_rate
+from fusecut.dialects.target import Target
 
 
 class Call(NamedTuple):
@@ -26,10 +29,10 @@ class Call(NamedTuple):
     has_dropout: bool
     is_trained: bool
 
-    @property
-    def operations(self) -> float:
-        """Of forward's two matmuls, on all scores that are not known to be masked."""
-        return 4.0 * math.prod(map(expr.example, self.sizes)) / (2 if self.masking == "causal" else 1)
+    def plain_seconds(self, like: Layout, target: Target) -> float:
+        """For forward's two matmuls at the library's best rate, on all scores that are not known to be masked."""
+        operations = 4.0 * math.prod(map(expr.example, self.sizes)) / (2 if self.masking == "causal" else 1)
+        return operations / (matrix_rate(target, like.device, like.dtype.itemsize) * target.tuning.attention_rate)
 
     @property
     def has_fixed_lengths(self) -> bool:

@@ -94,8 +94,8 @@ STACKS = _declare("stacks", bool)
 REPEATABLE = _declare("repeatable", bool)
 NANOSECONDS = _declare("nanoseconds", int)
 
-# `state` is what an exported function writes, and `count` the size of a set of live rows.
-ROLE = _declare("role", str, on=(ON_ARGUMENT,), choices=("parameter", "input", "state", "tangent", "rng", "count"))
+# `state` is what an exported function writes.
+ROLE = _declare("role", str, on=(ON_ARGUMENT,), choices=("parameter", "input", "state", "tangent", "rng"))
 # The tensor is no `nn.Parameter` and needs no gradient; and the caller is free to change it before backward.
 IS_DATA = _declare("is_data", bool, on=(ON_ARGUMENT,))
 MAY_CHANGE = _declare("may_change", bool, on=(ON_ARGUMENT,))

@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 from fusecut.dialects.ir import attributes as attr
 from fusecut.dialects.ir.graph import Graph, Value
 
-PARAMETER, INPUT, STATE, TANGENT, RNG, COUNT = attr.DECLARED[attr.ROLE].choices
+PARAMETER, INPUT, STATE, TANGENT, RNG = attr.DECLARED[attr.ROLE].choices
 
 
 class Results(NamedTuple):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 from fusecut.codegen.host.program import Program
@@ -131,7 +131,7 @@ class Counting:
         self.symbols = {arg.attrs[attr.SIZE]: position for position, arg in given if attr.SIZE in arg.attrs}
         self.varying = [n for n, arg in enumerate(signature.given(dense.graph)) if arg.layout and arg.layout.symbols]
         # By the sizes that have been seen.
-        self.capacities: dict[tuple[int, ...], Capacities] = {}
+        self.capacities = defaultdict[tuple[int, ...], Capacities](partial(Capacities, self.tuning))
         self.grid, self.rounded = Grid(self.tuning), dict[tuple[int, ...], bool]()
 
     def __call__(self, args: list[Any], may_count: Callable[[Graph], bool] = bool) -> list[Any] | None:
@@ -154,10 +154,9 @@ class Counting:
         multiple, counts = self.tuning.live_row_multiple, sums.tolist()
         rows = [flags.numel() for flags in given[-len(counts) :]]
         units = [-(-count // multiple) for count in counts]
-        gain = partial(self._gain, list(map(seconds, self.skippable())), rows)
+        gain = partial(self._gain, list(map(seconds, self.skippable)), rows)
         if replays and self.host_seconds > self.tuning.min_host_share * (step - gain(units)):
-            capacities = self.capacities.setdefault(key, Capacities(self.tuning))
-            units = capacities(units, [-(-count // multiple) for count in rows])
+            units = self.capacities[key](units, [-(-count // multiple) for count in rows])
         if 0 in counts or not self._pays(gain(units), step, replays):
             return self.miss()
         self.misses = 0
@@ -169,8 +168,9 @@ class Counting:
             return self.rounded[sizes] or len(self.rounded) <= self.tuning.max_replayed_sizes
         return self.rounded.setdefault(sizes, self.grid.has(args, self.varying))
 
+    @cached_property
     def skippable(self) -> Sequence[Size]:
-        return _parsed(self.counter().graph.attrs[attr.SKIPPABLE])
+        return expr.parse_list(self.counter().graph.attrs[attr.SKIPPABLE])
 
     def miss(self) -> Any:
         self.calls_to_wait = min(2**self.misses - 1, self.tuning.max_calls_uncounted)
@@ -185,6 +185,3 @@ class Counting:
         if not replays and self.host_seconds:
             gain = min(gain, step - self.host_seconds - self.tuning.max_other_seconds)
         return gain >= max(self.tuning.min_skipped_seconds, self.tuning.min_skipped_share * step)
-
-
-_parsed = cache(expr.parse_list)

@@ -131,8 +131,12 @@ def _apply_first(methods: Sequence[Method], function: Graph, matmul: Node, chunk
             builder.remove_dead()
 
     for method in methods:
-        with suppress(*[Untileable] * (method is not methods[-1])):
+        try:
             apply(method, function.copy())
+        except Untileable:
+            if method is methods[-1]:
+                raise
+        else:
             return apply(method, function)
 
 

@@ -14,7 +14,6 @@ from fusecut.codegen.backends.base import Backend, Launchable
 from fusecut.codegen.backends.loops.backend import LoopVariants
 from fusecut.codegen.kernel.kernel import AligningKernel, Kernel, Variants, shared_variants
 from fusecut.codegen.kernel.variant import Variant
-from fusecut.dialects import matmul
 from fusecut.dialects.attention import ops
 from fusecut.dialects.attention.either import Call
 from fusecut.dialects.attention.problem import Problem, describe, structure
@@ -53,10 +52,9 @@ class AttentionBackend(Backend):
 
     def attention_seconds(self, call: Call, like: Layout, target: Target) -> float:
         tuning, cores = target.tuning, schedule.CORES[target.processor(like.device).matrix_instruction]
-        rate = matmul.matrix_rate(target, like.device, like.dtype.itemsize) * tuning.attention_rate
         is_light = schedule.is_light(call.sizes[4], call.has_dropout, cores, tuning)
         slowdown = tuning.light_attention_slowdown if is_light else tuning.heavy_attention_slowdown
-        return call.operations / rate * (tuning.dense_bias_slowdown if call.masking == "bias" else slowdown)
+        return call.plain_seconds(like, target) * (tuning.dense_bias_slowdown if call.masking == "bias" else slowdown)
 
     def workspace(self, node: Node, target: Target) -> int:
         problem = _problem(node.body)

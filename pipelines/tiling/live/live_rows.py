@@ -73,5 +73,5 @@ def _skip(builder: Builder, is_backward: bool) -> None:
         builder.replace(value, builder.add_argument(value.twin()))
     for node in sets:
         (name,) = expr.symbols(node.args[1])
-        builder.add_argument(Value("int", attrs={attr.SIZE: name, attr.ROLE: signature.COUNT}))
+        builder.add_argument(Value("int", attrs={attr.SIZE: name}))
     builder.remove_dead()
