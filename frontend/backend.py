@@ -18,13 +18,14 @@ from fusecut.frontend.graphs.data_assignments import restore_data_assignments
 from fusecut.frontend.graphs.dynamo_graph import copy_of, with_bodies
 from fusecut.frontend.graphs.equal_sizes import guard_equal_sizes
 from fusecut.frontend.rewrites import tracing_limits
-from fusecut.frontend.torch_api import dynamo_fixes, guards, patches
+from fusecut.frontend.torch_api import dynamo_fixes, guards, needless_breaks, patches
 from fusecut.pipelines.options import Options, with_mode
 
 # A language model traces to about 100 ops a layer. Compiling takes some milliseconds an op, and memory to match.
 MAX_GRAPH_OPS = 100_000
 
 dynamo_fixes.install()
+needless_breaks.install()
 
 
 def backend(

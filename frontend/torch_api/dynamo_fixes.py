@@ -25,18 +25,18 @@ from fusecut.frontend import record
 _UNDER_A_TRANSFORM = "it calls a custom `autograd.Function` under a `torch.func` transform"
 
 
-def _is_tracing_for_us() -> bool:
+def is_tracing_for_us() -> bool:
     compiler = innermost_backend(InstructionTranslator.current_tx().output.compiler_fn)
     compiler = getattr(compiler, "compiler_fn", compiler)
     return str(getattr(getattr(compiler, "func", compiler), "__module__", "")).startswith("fusecut.")
 
 
-def _patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
     original = getattr(owner, name)
 
     @wraps(original)
     def patched(*args: Any, **kwargs: Any) -> Any:
-        return replacement(original, *args, **kwargs) if _is_tracing_for_us() else original(*args, **kwargs)
+        return replacement(original, *args, **kwargs) if is_tracing_for_us() else original(*args, **kwargs)
 
     setattr(owner, name, patched)
 
@@ -79,8 +79,8 @@ def _check_side_effect(check: Callable[..., bool], effects: Any, item: Any) -> b
 
 @cache
 def install() -> None:
-    _patch(higher_order_ops, "are_same_graph_modules", _compare_regions)
-    _patch(SideEffects, "check_allowed_side_effect", _check_side_effect)
-    _patch(AutogradFunctionVariable, "call_apply", _apply_custom_function)
+    patch(higher_order_ops, "are_same_graph_modules", _compare_regions)
+    patch(SideEffects, "check_allowed_side_effect", _check_side_effect)
+    patch(AutogradFunctionVariable, "call_apply", _apply_custom_function)
     if regions := sys.modules.get("torch._dynamo.variables.invoke_subgraph"):  # torch 2.11 reuses none
-        _patch(regions, "is_reuse_eligible", _trace_each_call_of_a_region)
+        patch(regions, "is_reuse_eligible", _trace_each_call_of_a_region)
