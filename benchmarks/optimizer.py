@@ -1,15 +1,18 @@
-"""One AdamW step over the parameters of GPT-2 small.
+"""Clipping and one AdamW step, over the parameters of a job's model.
 
-The options of an eager contender go to AdamW. The others compile the step of AdamW(foreach=True).
+The options of an eager contender go to AdamW. The others compile a function that clips, and steps
+AdamW(foreach=True).
 """
 
 import sys
 from argparse import Namespace
+from functools import partial
 
 import torch
+import transformers
 from torch import Tensor, nn
 
-from benchmarks import harness
+from benchmarks import harness, workloads
 from benchmarks.check import relative_error, verdict
 from benchmarks.contenders import Contender
 from benchmarks.measure import WARM_UP_CALLS, gpu_kernels, profile_table, wall_time, warm_up
@@ -18,11 +21,25 @@ from benchmarks.results import Result
 from benchmarks.worker import Measure
 from benchmarks.zoo import ZOO
 
-TOLERANCE = 1e-3
+# In bfloat16 an update is a few units in the last place, and the fused kernel rounds less often than eager.
+TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.1}
+
+
+def _billion(small: bool, device: str) -> nn.Module:
+    with torch.device(device):
+        return workloads.transformer(transformers.LlamaForCausalLM, small, **workloads.BILLION).bfloat16()
+
+
+MODELS = {"gpt2": lambda small, device: ZOO["gpt2"].build(small=small, device=device)[0], "billion": _billion}
+
+
+def update(optimizer: torch.optim.Optimizer, parameters: list[nn.Parameter]) -> None:
+    nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+    optimizer.step()
 
 
 def prepare(case: str, contender: Contender, args: Namespace) -> Measure:
-    model, _ = ZOO[case].build(small=args.small, device=args.device)
+    model = MODELS[case](args.small, args.device)
     initial = [parameter.detach() for parameter in model.parameters()]
     gradients = [torch.randn_like(tensor) for tensor in initial]
 
@@ -37,14 +54,14 @@ def prepare(case: str, contender: Contender, args: Namespace) -> Measure:
 
     parameters = new_parameters()
     optimizer = torch.optim.AdamW(parameters, **(contender.options if contender.name == "eager" else {"foreach": True}))
-    step = contender.compile(optimizer.step)
+    step = partial(contender.compile(update), optimizer, parameters)
 
     def check() -> Result:
         expected = new_parameters()
         reference = torch.optim.AdamW(expected, foreach=False)
         for _ in range(1 + WARM_UP_CALLS):
-            reference.step()
-        return verdict((relative_error(updates(parameters), updates(expected)), TOLERANCE))
+            update(reference, expected)
+        return verdict((relative_error(updates(parameters), updates(expected)), TOLERANCES[initial[0].dtype]))
 
     def measure() -> Result:
         result = check() | {"step_ms": wall_time(step, calls=10, rounds=5) * 1e3, "first_step_s": first_step}
@@ -62,10 +79,10 @@ def prepare(case: str, contender: Contender, args: Namespace) -> Measure:
 
 
 def main() -> int:
-    parser = harness.argument_parser(__doc__, ["gpt2"], "eager:fused=True,eager:foreach=True,inductor,fusecut")
+    parser = harness.argument_parser(__doc__, MODELS, "eager:fused=True,eager:foreach=True,inductor,fusecut")
     parser.add_argument("--profile", action="store_true", help="log the GPU kernels of each step, by time")
     results = harness.run("optimizer", prepare, parser.parse_args())
-    print_table("AdamW step", results, "step_ms", ["kernel_ms", "launches", "first_step_s"])
+    print_table("Clipping and AdamW", results, "step_ms", ["kernel_ms", "launches", "first_step_s"])
     return harness.exit_status(results)
 
 

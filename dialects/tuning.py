@@ -24,6 +24,7 @@ class Tuning:
     misaligned_slowdown: float = 3.0
     # Rates relative to a half-precision matmul.
     attention_rate: float = 0.5
+    grouped_matmul_rate: float = 0.75
     full_precision_rate: float = 0.1
 
     # --- Generated matmuls: `matmuls` ---
@@ -43,6 +44,19 @@ class Tuning:
     epilogue_bytes_in_flight: int = 256
     # A group gets a root only for this share of its time, which covers the error of the estimates.
     min_root_gain: float = 0.03
+    # A matmul without an epilogue needs more, since its kernel must be compiled and cannot add to a `.grad`.
+    min_lone_gain: float = 1e9
+    # `autotune` times the groups that are expected to lose at most this share, and takes those that gain this share.
+    max_timed_loss: float = 0.25
+    min_timed_gain: float = 0.02
+    timed_launches: int = 20
+    # A sum is split into at most this many shares, of at least this many terms.
+    max_sum_shares: int = 16
+    min_share_terms: int = 512
+    # The shares stay in L2, and move this many times as fast as through memory.
+    cached_speedup: float = 1.6
+    # Rows that threads gather take this many times as long to multiply as those that TMA loads.
+    gathered_rows_slowdown: float = 1.05
     # Each matmul of a sum has a main loop of its own in the kernel.
     max_joined_matmuls: int = 3
 
@@ -222,6 +236,14 @@ class Tuning:
     blocks_to_fill: int = 4
     # A score function of more terms needs its registers.
     max_light_terms: int = 64
+    # On Hopper, attention of this many queries and keys is loaded through TMA, if so many stages fit.
+    min_pipelined_length: int = 512
+    min_attention_stages: int = 3
+    # What a team's thread needs beside its accumulators, with a light score function and with any other.
+    light_team_registers: int = 32
+    heavy_team_registers: int = 64
+    # Streamed matrices of this size stay in L2, so the longest rows of all samples can come first.
+    max_shared_attention_bytes: int = 24 * MIB
     # With a fixed number of queries below this, most of a tile would be idle.
     min_tiled_queries: int = 64
     # A larger mask is made in blocks of rows to be read, and stays unread if it needs a larger tensor in one piece.

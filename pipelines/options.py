@@ -14,13 +14,14 @@ _UNITS = {"": 1, "b": 1}
 _UNITS |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
 _UNITS |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
 _LARGEST = (1 << 63) - 1
-# What each of `torch.compile`'s modes asks for. fusecut has nothing to tune, and chooses CUDA graphs by itself.
-_MODES: dict[str | None, dict[str, Any]] = {mode: {} for mode in (None, "default", "reduce-overhead", "max-autotune")}
-_MODES["max-autotune-no-cudagraphs"] = {"cuda_graphs": False}
+# What each of `torch.compile`'s modes asks for. fusecut chooses CUDA graphs by itself.
+_MODES: dict[str | None, dict[str, Any]] = {mode: {} for mode in (None, "default", "reduce-overhead")}
+_MODES |= {"max-autotune": {"autotune": True}, "max-autotune-no-cudagraphs": {"autotune": True, "cuda_graphs": False}}
 # Settings of Inductor and AOTAutograd, and ours for the same purpose.
 _INSTEAD = {
     "activation_memory_budget": "memory_budget='6 GiB'",
     "triton.cudagraphs": "cuda_graphs",
+    "max_autotune": "autotune",
     "fallback_random": "eager_random",
     # It changes what is traced, which no backend can.
     "loss_only": "fusecut.compile(model, loss_only=True)",
@@ -71,6 +72,8 @@ class Options:
     double_backward: bool = False
     # Let saved values wait for backward in pinned host memory.
     offload: bool = False
+    # Time the generated matmuls' schedules and the library while compiling, in place of estimating them.
+    autotune: bool = False
     # Not for users: a rewrite or pass to leave out, with which `verify` looks for the cause of a difference.
     without: tuple[str, ...] = ()
 

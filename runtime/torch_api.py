@@ -19,6 +19,7 @@ view, empty_cuda = guards._reinterpret_tensor, guards._empty_strided_cuda
 current_stream = _for_cuda("_cuda_getCurrentRawStream")
 is_capturing = _for_cuda("_cuda_isCurrentStreamCapturing")
 exchange_device, restore_device = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
+spin = torch.cuda._sleep
 
 has_storage, is_alias_of = torch._C._has_storage, torch._C._is_alias_of
 storage_at, storage_use_count = torch._C._construct_storage_from_data_pointer, torch._C._storage_Use_Count

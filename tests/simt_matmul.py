@@ -10,10 +10,13 @@ from functools import partial
 import torch
 
 from fusecut.codegen.backends.matmul.backend import PIPELINES
-from fusecut.codegen.backends.matmul.schedule import CLUSTER, TEAMS
+from fusecut.codegen.backends.matmul.order import order_of
+from fusecut.codegen.backends.matmul.pipeline import start_of_row
+from fusecut.codegen.backends.matmul.schedule import TEAMS
 from fusecut.codegen.tiles.accumulator import Accumulators, distance_of, half_of
-from fusecut.codegen.tiles.cores import TILE, WARPGROUP
+from fusecut.codegen.tiles.cores import PANEL_COLUMNS, TILE, WARPGROUP
 from fusecut.codegen.tiles.staging import STAGING_BYTES
+from fusecut.dialects.ir import expr
 from fusecut.dialects.target import Target, assuming
 from tests.simt import EMULATED
 from tests.simt_attention import EmulatedMma
@@ -52,18 +55,17 @@ class EmulatedPipeline:
         self.team = cores.builder.arith("divui", cores.number, WARPGROUP)
 
     def run(self, block, ends):
-        b, word, schedule = self.cores.builder, self.cores.word, self.schedule
-
-        def take(number, _):
-            tile = schedule.tile(self.cores, number, b.arith("remui", block, CLUSTER))
+        def take(tile, _):
             ends(tile).finish([self.multiply(tile, *each) for each in enumerate(ends(tile).begin())])
 
-        b.loop((b.arith("divui", block, CLUSTER), word(schedule.tiles), word(schedule.clusters)), [], take)
+        order_of(self.cores, self.schedule, block).each_tile(self.cores.word(0), 1, take)
 
     def element(self, factor, tile, across, depth):
         cores, b = self.cores, self.cores.builder
         index = cores.position(tile.batch), cores.position(across, factor.sizes[1]), depth
         offset = factor.offset + sum(position * stride for position, stride in zip(index, factor.strides))
+        if (problem := self.schedule.problem).gather and factor is problem.pairs[0][0]:
+            offset = start_of_row(cores, problem, across) + depth
         value = cores.memory.read(cores.interface.memory(factor.buffer), offset)
         is_inside = b.compare("slt", across, cores.word(factor.sizes[1]))
         return b.select(is_inside, cores.arithmetic.cast(value, cores.dtype, torch.float32), 0.0)
@@ -81,8 +83,10 @@ class EmulatedPipeline:
 
             return [b.arith("addf", total, product(n)) for n, total in enumerate(sums)]
 
-        for left, right in schedule.problem.pairs:
-            sums = cores.indices.loop((0, left.depth, 1), sums, partial(add, left, right))
+        for (left, right), steps in zip(schedule.problem.pairs, schedule.steps):
+            start, stop = ((cores.position(tile.share) + n) * steps * PANEL_COLUMNS for n in (0, 1))
+            bounds = start, expr.minimum(stop, left.depth), 1
+            sums = cores.indices.loop(bounds, sums, partial(add, left, right), left.depth)
         return sums
 
 
@@ -90,11 +94,11 @@ PIPELINES["emulated"] = EmulatedPipeline
 
 
 @contextmanager
-def emulated_matmuls():
+def emulated_matmuls(**changes):
     """With few multiprocessors, so that a thread block takes several tiles."""
     torch.compiler.reset()
     try:
-        with assuming(Target(cpu=replace(EMULATED.cpu, matmul_pipeline="emulated", multiprocessors=4))):
+        with assuming(Target(cpu=replace(EMULATED.cpu, matmul_pipeline="emulated", multiprocessors=4, **changes))):
             yield
     finally:
         torch.compiler.reset()

@@ -23,7 +23,7 @@ def captured(monkeypatch, tune):
             copied.append(sum(result.nbytes for result in results[: functions.outputs]))
             return results
 
-        return SimpleNamespace(forward=forward, backward=functions.backward)
+        return SimpleNamespace(forward=forward, backward=functions.backward, release=lambda: None)
 
     monkeypatch.setattr(Program, "gpu", 0)
     for name in ("Replayer", "Lanes"):

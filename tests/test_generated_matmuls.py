@@ -1,11 +1,15 @@
 """Matmuls with their epilogues in one kernel: on a Hopper GPU, or else on the emulator."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fusecut
-from fusecut.dialects.ir import graph
+from fusecut.codegen.backends.matmul.schedule import Schedule
+from fusecut.codegen.host import stopwatch
+from fusecut.dialects.ir import attributes as attr, graph
 from fusecut.dialects.target import for_gpu
 from tests.simt_matmul import emulated_matmuls
 from tests.support import assert_same_call, check, observing
@@ -17,7 +21,7 @@ TOLERANCE = 2e-2
 @pytest.fixture
 def generating(device, tune):
     """Whatever the backend can run, it gets."""
-    tune(min_root_gain=-1.0)
+    tune(min_root_gain=-1.0, min_lone_gain=1e9, max_sum_shares=1)
     if device == "cpu":
         with emulated_matmuls():
             yield
@@ -44,7 +48,7 @@ def generated(observed):
 
 
 def in_the_library(observed):
-    return [node for node in observed.nodes() if node.target == graph.MATMUL]
+    return [node for node in observed.nodes() if node.target in graph.MATMULS]
 
 
 def swiglu(y):
@@ -190,3 +194,91 @@ def test_explain_shows_the_kernel_or_why_there_is_none(device):
     assert "its matmul stays in the library, as the rows of a factor do not start on 16 bytes" in " ".join(
         odd.text().split()
     )
+
+
+@pytest.mark.parametrize(
+    "end", [lambda y: y, lambda y: y.float() * 2, lambda y: (y.relu(), y.float().sum(0))], ids=["none", "cast", "sums"]
+)
+@pytest.mark.parametrize("batch", [(), (2,)], ids=["one", "batch"])
+@pytest.mark.slow_after(3)
+def test_a_sum_of_many_terms_is_split(end, batch, device, tune, monkeypatch):
+    tune(min_lone_gain=-1.0, max_sum_shares=3, min_share_terms=64)
+    monkeypatch.setattr(Schedule, "seconds", lambda self: 1e-9 / self.shares)
+    observed = check(lambda x, w: end(x.mT @ w), arguments(device, (*batch, 264, 72), (*batch, 264, 136)))
+    kernels = observed.record.graphs[0].programs["forward"].kernels.values()
+    assert [each.variants.schedule.shares for each in kernels if "matmul" in each.name] == [3]
+
+
+@pytest.mark.parametrize("shares", [1, 2])
+def test_a_gradient_in_float32(shares, device, tune, monkeypatch):
+    tune(min_lone_gain=-1.0, max_sum_shares=shares, min_share_terms=64)
+    monkeypatch.setattr(Schedule, "seconds", lambda self: 1e-9 / self.shares)
+    x, w = arguments(device, (ROWS, DEPTH), (COLUMNS, DEPTH))()
+    tangent, w = arguments(device, (ROWS, COLUMNS))()[0], w.float().requires_grad_()
+    with emulated_matmuls(has_tensor_cores=True) if device == "cpu" else nullcontext(), observing() as observed:
+        fusecut.compile(lambda x, w: F.linear(x, w.bfloat16()))(x, w).backward(tangent)
+    assert torch.equal(w.grad, tangent.float().T @ x.float())
+    assert [bool(node.root) for node in observed.nodes("backward")] == [True]
+
+
+ENDS = {"uneven": [10, 280, 290, 600], "empty groups": [0, 0, 600, 600], "rows left over": [256, 257, 300, 512]}
+
+
+@pytest.mark.parametrize("ends", ENDS)
+def test_experts_gather_their_tokens_and_fuse_their_activation(ends, device):
+    def fn(x, w, order, ends):
+        y = F.grouped_mm(x[order // 2], w.mT, offs=ends)
+        return swiglu(y).masked_fill((torch.arange(len(y), device=y.device) >= ends[-1])[:, None], 0)
+
+    def make():
+        ends_ = torch.tensor(ENDS[ends], dtype=torch.int32, device=device)
+        return *arguments(device, (ROWS, DEPTH), (4, 256, DEPTH))(), torch.randperm(2 * ROWS).to(device), ends_
+
+    observed = check(fn, make, tolerance=TOLERANCE)
+    assert len(observed.launches) == len(generated(observed)) == len(observed.nodes()) == 1
+
+
+def test_experts_train(device):
+    def fn(x, up, down):
+        ends = torch.tensor(ENDS["uneven"], dtype=torch.int32, device=device)
+        return F.grouped_mm(swiglu(F.grouped_mm(x, up.mT, offs=ends)), down.mT, offs=ends) * 2
+
+    observed = check(fn, arguments(device, (600, DEPTH), (4, 128, DEPTH), (4, 72, 64), grad=True), tolerance=5e-2)
+    assert len(generated(observed)) == 3
+
+
+LEFT_FACTORS = {
+    "rows": lambda x, order: x[order],
+    "rows of a batch": lambda x, order: x.view(3, -1, DEPTH)[:, order[:50] % 100].flatten(0, 1),
+    "scaled rows": lambda x, order: x[order] * 2,
+    "columns": lambda x, order: x[:, order[:DEPTH] % DEPTH],
+    "misaligned rows": lambda x, order: x.flatten()[4:-68].view(-1, DEPTH)[order % 299],
+}
+
+
+@pytest.mark.parametrize("name", LEFT_FACTORS)
+def test_only_whole_aligned_rows_are_gathered_while_they_load(name, device):
+    def make():
+        return *arguments(device, (ROWS, DEPTH), (DEPTH, COLUMNS))(), torch.randperm(ROWS).to(device)
+
+    observed = check(lambda x, w, order: (LEFT_FACTORS[name](x, order) @ w).abs() + 1, make)
+    assert len(observed.nodes()) == 1 + (not name.startswith("rows"))
+
+
+@pytest.mark.parametrize("library_seconds", [1, 9])
+def test_max_autotune_takes_what_is_timed_fastest_and_keeps_it(library_seconds, device, tune, monkeypatch):
+    tune(max_timed_loss=1e9, timed_launches=1, tile_columns=(128, 192))
+    timed, measure = [], stopwatch.seconds
+
+    def seconds(group, target, as_one_kernel):
+        timed.append(measure(group, target, as_one_kernel))
+        return {(128, 1): 8, (192, 1): 7}.get(group.attrs.get(attr.SCHEDULE), 1 if as_one_kernel else library_seconds)
+
+    monkeypatch.setattr(stopwatch, "seconds", seconds)
+    for is_cached in (False, True):
+        torch.compiler.reset()
+        timed.clear()
+        make = arguments(device, (40, DEPTH), (DEPTH, COLUMNS))
+        observed = check(lambda x, w: (x @ w).abs() + 1, make, mode="max-autotune")
+        assert [x.attrs[attr.SCHEDULE] for x in observed.nodes() if x.root] == [(192, 1)] * (library_seconds == 9)
+        assert all(timed) and bool(timed) != is_cached

@@ -12,8 +12,11 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import fusecut
+from fusecut.codegen.host import replay
+from fusecut.codegen.host.program import Program
 from fusecut.dialects.target import tuned
 from fusecut.pipelines.tiling.live.sets import NAME as LIVE_ROWS
+from fusecut.runtime import torch_api, trace
 from sweeps.forcing import skipping_dead_rows
 from tests.simt_attention import emulated_tensor_cores
 from tests.support import observing
@@ -23,6 +26,7 @@ BATCH, LENGTH, WIDTH, VOCABULARY = 4, 24, 32, 96
 LENGTHS = (5, 24, 9, 2)
 SMALL = {"hidden_size": WIDTH, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 DECODER = SMALL | {"vocab_size": VOCABULARY, "num_key_value_heads": 1, "use_cache": False}
+BART = {"layers": 1, "attention_heads": 2, "ffn_dim": 64}
 
 
 @pytest.fixture(autouse=True)
@@ -264,3 +268,55 @@ def test_explain_names_the_op_that_keeps_all_rows(device):
     assert (
         "67%" in mixed.text() and "From `aten.index_select.default` on, it needs all rows" in mixed.graphs[0].dead_rows
     )
+
+
+@pytest.fixture
+def replays(device, monkeypatch, tune):
+    """Gives the number of replays so far. On the CPU, each call that a CUDA graph could serve counts as one."""
+    tune(min_host_share=-1.0, min_skipped_share=0.06, bytes_per_queued_op=1024, live_row_multiple=4)
+
+    class Standing:
+        def __init__(self, functions):
+            self.functions, self.expected = functions, None
+
+        def forward(self, args):
+            self.expected, trace.replays = self.functions.tangents(args), trace.replays + 1
+            return self.functions.forward(args)
+
+        def backward(self, args):
+            given = [getattr(each, "shape", each) for each in args[len(self.functions.saved) :]]
+            trace.replays += given == [getattr(each, "sizes", each) for each in self.expected or ()]
+            return self.functions.backward(args)
+
+        def release(self):
+            pass
+
+    if device == "cpu":
+        monkeypatch.setattr(Program, "gpu", 0)
+        monkeypatch.setattr(Program, "uses_a_gpu", True)
+        monkeypatch.setattr(torch_api, "is_capturing", lambda: False)
+        monkeypatch.setattr(replay, "Replayer", Standing)
+        monkeypatch.setattr(replay, "Lanes", Standing)
+    return lambda: trace.replays
+
+
+@pytest.mark.parametrize("lengths", [(24,), (24, 16, 32, 40)], ids=["fixed", "varying"])
+@pytest.mark.slow_after(1)
+def test_a_backward_that_counts_its_rows_replays_whatever_their_number(lengths, device, replays):
+    model = llama(device)
+    compiled, served = fusecut.compile(model), []
+    for step, share in enumerate([0.4, 0.3, 0.35] * 5 + [0.7] + [0.5] * 8 + [1] * 30):
+        length = lengths[step % len(lengths)]
+        given, before = batch(device, padding(device, [int(share * length)] * BATCH, length)), replays()
+        model.zero_grad()
+        has_skipped = share_of_work(model, lambda fn, given=given: fn(**given).loss, compiled) is not None
+        served.append((has_skipped, replays() - before))
+    assert served[11:15] == served[20:24] == [(True, 2)] * 4 and served[-3:] == [(False, 2)] * 3
+
+
+@pytest.mark.slow
+def test_an_encoder_skips_the_rows_that_its_decoder_cannot_see(device):
+    sizes = {f"{half}_{name}": n for half in ("encoder", "decoder") for name, n in BART.items()}
+    model = T.BartForConditionalGeneration(T.BartConfig(d_model=WIDTH, vocab_size=VOCABULARY, use_cache=False, **sizes))
+    given = batch(device, padding(device, (8, 80, 20, 4), 80)) | {"labels": torch.ones(4, 6, device=device).long()}
+    assert share_of_work(model.to(device).eval(), lambda fn: fn(**given).loss) < 0.5

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusecut
 from fusecut.dialects.tuning import Tuning
-from fusecut.frontend.autograd.skipping import Capacities, Counting
+from fusecut.frontend.autograd.counting import Capacities, Counting
 from sweeps.forcing import skipping_dead_rows
 from tests.simt_attention import emulated_tensor_cores
 from tests.support import assert_same_call, noise, observing

@@ -48,3 +48,44 @@ def test_half_precision_is_rounded_once(device):
             expected = (x.float() + y.float() * rate).bfloat16()
             torch.testing.assert_close(compiled(x, y, rate), expected)
     assert len(observed.record.graphs) == 2
+
+
+def clipped_steps(device, wrap, before=lambda weights, optimizer: None):
+    torch.manual_seed(0)
+    weights = [torch.nn.Parameter(noise(device, *shape)) for shape in [(600, 512), (8,), (520, 520), (16, 16)]]
+    optimizer = torch.optim.AdamW(weights, foreach=True)
+
+    def update():
+        before(weights, optimizer)
+        norm = torch.nn.utils.clip_grad_norm_(weights, 1.0, foreach=True)
+        optimizer.step()
+        return norm
+
+    step, norms = wrap(update), []
+    with observing() as observed:
+        for _ in range(3):
+            for weight in weights:
+                weight.grad = torch.randn_like(weight)
+            norms.append(step())
+    return [weights, [each.grad for each in weights], norms], observed
+
+
+def test_clipping_joins_the_update_and_the_norms_share_their_launches(thread_blocks):
+    (ours, observed), (expected, _) = (clipped_steps(thread_blocks, wrap) for wrap in (fusecut.compile, lambda x: x))
+    torch.testing.assert_close(ours, expected, rtol=1e-5, atol=1e-5)
+    assert len(observed.record.graphs) == 1 and observed.launches.count("fusecut_pow_sum") == 3
+
+
+def with_another_gradient(weights, optimizer):
+    weights[1].grad = weights[1].grad * 2
+
+
+def with_a_backward(weights, optimizer):
+    weights[1].square().sum().backward()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("before", [with_another_gradient, with_a_backward])
+def test_an_update_after_other_changes_is_eagers(before, device):
+    runs = (clipped_steps(device, wrap, before)[0] for wrap in (fusecut.compile, lambda x: x))
+    torch.testing.assert_close(*runs, rtol=1e-5, atol=1e-5)

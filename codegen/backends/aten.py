@@ -42,6 +42,8 @@ class AtenBackend(Backend):
         if op.family is Family.CONVOLUTION and not op.is_gradient:
             work = 2.0 * math.prod(_sizes(node.args[0] if node.arg("transposed") else node.result))
             work *= math.prod(_sizes(node.args[1])[1:])
+        elif node.target == graph.GROUPED_MATMUL:
+            work = 2.0 * math.prod(_sizes(node.args[0])) * _sizes(node.args[1])[-1] / target.tuning.grouped_matmul_rate
         elif op.family is Family.ATTENTION:
             work = 4.0 * math.prod(_sizes(node.arg("query"))) * _sizes(node.arg("key"))[-2]
             work /= target.tuning.attention_rate * (2 if node.arg("is_causal") else 1)

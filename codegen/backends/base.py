@@ -29,8 +29,8 @@ class Launchable(Protocol):
 
 
 class Backend:
-    def roots(self, target: Target, device: str) -> Sequence[str]:
-        """The ops that it may take as the root of a fusion group: `fusecut.matmul`, `fusecut.attention`, or none."""
+    def roots(self, target: Target, device: str) -> Sequence[Any]:
+        """Those of `graph.ROOTS` that it may take as the root of a fusion group."""
         return ()
 
     def obstacle(self, group: Node, target: Target) -> str | None:
@@ -45,6 +45,10 @@ class Backend:
         processor = target.processor(next((value.layout.device for value in node.results if value.layout), "cpu"))
         moved = sum(value.nbytes for value in (*node.operands, *node.results))
         return processor.launch_seconds + max(moved / processor.bytes_per_second, self.busy_seconds(node, target))
+
+    def choices(self, node: Node, target: Target) -> Sequence[dict[str, Any]]:
+        """The attributes that name each of its schedules that is worth timing."""
+        return [{}]
 
     def busy_seconds(self, node: Node, target: Target) -> float:
         """The time of its arithmetic, where that can exceed the time of its memory traffic."""

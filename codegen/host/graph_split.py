@@ -151,7 +151,7 @@ def split(forward: Graph, backward: Graph | None, tuning: Tuning) -> Split | Non
 
     def copied(stop: int) -> list[Value]:
         outputs = [output for output in backward.outputs if not _is_in(output, _made(work[:stop]))]
-        return [value for value in _needed(work[stop:], outputs) if value not in early]
+        return [value for value in _needed(work[stop:], outputs) if value not in early and attr.SIZE not in value.attrs]
 
     def loss(stop: int) -> int:
         return _cost_outside(work[:stop], tuning) + sum(value.nbytes for value in copied(stop))
@@ -171,7 +171,7 @@ def split(forward: Graph, backward: Graph | None, tuning: Tuning) -> Split | Non
     )
     last = work[stop + len(middle) :]
     outputs = [output for output in backward.outputs if not _is_in(output, _made([*first, *last]))]
-    passed = [value for value in _needed(middle, outputs) if value not in early]
+    passed = [value for value in dict.fromkeys([*_needed(middle, outputs), *_sizes(backward)]) if value not in early]
 
     def gives(nodes: Sequence[Node]) -> list[Any]:
         return [each for each in (*backward.outputs, *_needed(last)) if _is_in(each, _made(nodes))]

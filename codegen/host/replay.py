@@ -27,11 +27,18 @@ class Demands(NamedTuple):
     footprint: Callable[[Sequence[Any]], int | None]
     budget: int | None
     tuning: Tuning
+    # Given forward's sizes, the likely values of those that only backward has.
+    later_sizes: Callable[[Mapping[str, int]], Mapping[str, int]] = lambda sizes: {}
 
 
-def replayed(
-    programs: Mapping[str, Program], runs: tuple[Run, Run | None], objects: Sequence[Any], demands: Demands
-) -> tuple[Run, Run | None]:
+class Runs(NamedTuple):
+    forward: Run
+    backward: Any
+    # Gives up the memory of their CUDA graphs.
+    release: Callable[[], None] = lambda: None
+
+
+def replayed(programs: Mapping[str, Program], runs: Runs, objects: Sequence[Any], demands: Demands) -> Runs:
     """`runs`, which stand for the programs, as CUDA graphs where that is safe and pays."""
     forward, backward = programs["forward"], programs.get("backward")
     device = forward.gpu
@@ -39,7 +46,8 @@ def replayed(
         return runs
     given = enumerate(signature.given(forward.graph))
     whole = Functions(
-        *runs,
+        runs.forward,
+        runs.backward,
         outputs=len(signature.results(forward.graph).outputs) if backward else None,
         saved=signature.saved_positions(forward.graph),
         written={*forward.plan.written_arguments(), *demands.written_late},
@@ -54,31 +62,36 @@ def replayed(
     halves = forward.graph, backward.graph if backward else None
     split = graph_split.split(*halves, demands.tuning) if demands.budget is None else None
     if split:
-        stitched = _Stitched(forward, backward, split, whole, objects)
-        return stitched.forward, stitched.backward
-    tangents = signature.tangents(backward.graph) if backward else []
-    replayer = _replayer(whole, forward.graph, signature.results(forward.graph).rest, tangents)
-    return replayer.forward, replayer.backward
+        stitched = _Stitched(forward, backward, split, whole, objects, demands)
+        return Runs(stitched.forward, stitched.backward, stitched.replayer.release)
+    later = backward.graph.args[len(whole.saved) :] if backward else []
+    replayer = _replayer(whole, forward.graph, signature.results(forward.graph).rest, later, demands)
+    return Runs(replayer.forward, replayer.backward, replayer.release)
 
 
 def _replayer(
-    functions: Functions, forward: Graph, saved: Sequence[Any], tangents: Sequence[Value]
+    functions: Functions, forward: Graph, saved: Sequence[Any], later: Sequence[Value], demands: Demands
 ) -> Replayer | Lanes:
+    """`later` are backward's arguments after the saved values."""
     made = {each.root for each in saved if isinstance(each, Value) and each.layout and each.root.node}
     nbytes = sum(each.layout.numel * each.layout.dtype.itemsize for each in made)
-    sizes_of = partial(signature.sizes_given, forward)
-    needed = expr.symbols(nbytes).union(*(each.layout.symbols for each in tangents if each.layout))
-    if needed <= {arg.attrs.get(attr.SIZE) for arg in forward.args}:
-        functions = functions._replace(
-            tangents=lambda args: list(map(partial(_shape, sizes_of(args)), tangents)),
-            saved_bytes=lambda args: expr.evaluate(nbytes, sizes_of(args)),
-        )
+    needed = expr.symbols(nbytes).union(*(each.layout.symbols for each in later if each.layout))
+
+    def tangents(args: Sequence[Any]) -> list[Shape | int | None]:
+        sizes = signature.sizes_given(forward, args)
+        return list(map(partial(_shape, {**sizes, **demands.later_sizes(sizes)}), later))
+
+    def saved_bytes(args: Sequence[Any]) -> int:
+        return expr.evaluate(nbytes, signature.sizes_given(forward, args))
+
+    if needed <= {arg.attrs.get(attr.SIZE) for arg in (*forward.args, *later)}:
+        functions = functions._replace(tangents=tangents, saved_bytes=saved_bytes)
     return (Lanes if functions.backward and functions.varying else Replayer)(functions)
 
 
-def _shape(sizes: Mapping[str, int], value: Value) -> Shape | None:
+def _shape(sizes: Mapping[str, int], value: Value) -> Shape | int | None:
     if not value.layout:
-        return None
+        return sizes.get(value.attrs.get(attr.SIZE, ""))
     layout = value.layout.densified()
     shape, strides = (tuple(expr.evaluate(each, sizes) for each in part) for part in (layout.sizes, layout.strides))
     return Shape(shape, strides, layout.dtype)
@@ -105,6 +118,7 @@ class _Stitched:
         split: graph_split.Split,
         whole: Functions,
         objects: Sequence[Any],
+        demands: Demands,
     ) -> None:
         head, tail = split.forward
         self.tail, self.general = _program(objects, "forward_end", forward, tail), whole.backward
@@ -135,7 +149,7 @@ class _Stitched:
             gradients = [at - self.done if self.done <= at < len(known) else None for at in self.gradients]
         middle = whole._replace(forward=_program(objects, "forward", forward, head), backward=rest, gradients=gradients)
         middle = middle._replace(outputs=split.results, saved=range(split.saved))
-        self.replayer = _replayer(middle, forward.graph, head.gives[split.results :], tangents)
+        self.replayer = _replayer(middle, forward.graph, head.gives[split.results :], tangents, demands)
 
     def forward(self, args: list[Any]) -> list[Any]:
         given = list(args)

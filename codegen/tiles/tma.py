@@ -9,21 +9,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusecut.codegen.kernel.builder import Val
-from fusecut.codegen.kernel.cuda_math import CudaArithmetic
 from fusecut.codegen.kernel.cuda_threads import WARP
-from fusecut.codegen.tiles.cores import DEPTH, PANEL_BYTES, PANEL_COLUMNS, ROW_BYTES, WARPGROUP
+from fusecut.codegen.tiles.cores import DEPTH, PANEL_BYTES, PANEL_COLUMNS, ROW_BYTES, WARPGROUP, slots
 from fusecut.codegen.tiles.wgmma import Wgmma
 from fusecut.dialects.ir.expr import Size
+from fusecut.dialects.scalar import indexing
 
 MAP_BYTES = 128
-# Three dimensions of 16-bit elements, in the 128-byte swizzle. What lies outside the tensor is read as zeros.
-_FIXED_FIELDS = {"rank": 2, "elemtype": 1, "interleave_layout": 0, "swizzle_mode": 3, "fill_mode": 0}
+# 16-bit elements, in the 128-byte swizzle. What lies outside the tensor is read as zeros.
+_FIXED_FIELDS = {"elemtype": 1, "interleave_layout": 0, "swizzle_mode": 3, "fill_mode": 0}
 _REPLACE = "tensormap.replace.tile.{}.shared::cta.b1024.b{} [$0], {};"
 
 
 class Tma(Wgmma):
-    # An epilogue gives the bits that a loop kernel would.
-    arithmetic_type = CudaArithmetic
     # Before PTX 8.6, assemblers disagree on the unit of a tensor map's strides.
     target = Wgmma.target.replace("+ptx80", "+ptx86")
 
@@ -32,8 +30,24 @@ class Tma(Wgmma):
 
     def warpgroup(self) -> Val:
         """This thread's, in a way that tells the assembler that all lanes of a warp agree."""
-        number = self.builder.arith("divui", self.number, WARPGROUP)
-        return self.assembly("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", ["i32"], [number])[0]
+        return self.of_lane(self.builder.arith("divui", self.number, WARPGROUP), self.word(0))
+
+    def of_lane(self, word: Val, lane: Val) -> Val:
+        return self.assembly("shfl.sync.idx.b32 $0, $1, $2, 31, -1;", ["i32"], [word, lane])[0]
+
+    def write_words(self, address: Val, words: Sequence[Val]) -> None:
+        """Two, to shared memory."""
+        self._run_code("st.shared.v2.b32 [$0], {$1, $2};", address, *words)
+
+    def read_words(self, address: Val) -> list[Val]:
+        return self.assembly("ld.shared.v2.b32 {$0, $1}, [$2];", ["i32"] * 2, [address])
+
+    def reset_counter(self, address: Val) -> None:
+        self._run_code("st.global.u32 [$0], 0;", address)
+
+    def count_up(self, address: Val) -> Val:
+        """Gives the value that a counter in global memory had."""
+        return self.assembly("atom.global.add.u32 $0, [$1], 1;", ["i32"], [address])[0]
 
     def set_registers(self, count: int, more: bool) -> None:
         self._run_code(f"setmaxnreg.{'inc' if more else 'dec'}.sync.aligned.u32 {count};")
@@ -59,21 +73,37 @@ class Tma(Wgmma):
         """Arrives, and lets the phase wait for this many bytes from the copy engine."""
         self._run_code(f"mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {size};", barrier)
 
-    def arrive(self, barrier: Val, rank: Val) -> None:
-        """At the barrier of the cluster's thread block with this rank."""
+    def show_copies(self) -> None:
+        """Lets `start_dots` read what threads have copied."""
+        self._run_code("fence.proxy.async.shared::cta;")
+
+    def fail(self, error: int) -> None:
+        """With a call in it, such as an assertion's, the assembler would not move registers between warpgroups."""
+        if error != indexing.ZERO_DIVISION:
+            self._run_code("trap;")
+
+    def arrive_after_copies(self, barrier: Val) -> None:
+        """Once all that this thread has started with `copy` is there."""
+        self._run_code("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [$0];", barrier)
+
+    def arrive(self, barrier: Val, rank: Val | None = None) -> None:
+        """At its own barrier, or at that of the cluster's thread block with this rank."""
+        if rank is None:
+            return self._run_code("mbarrier.arrive.shared::cta.b64 _, [$0];", barrier)
         code = "{ .reg .b32 far; mapa.shared::cluster.u32 far, $0, $1; mbarrier.arrive.shared::cluster.b64 _, [far]; }"
         self._run_code(code, barrier, rank)
 
     def make_maps(self, scratch: Val, maps: Sequence[tuple[Val, Val, Sequence[Size], Sequence[Size], int]]) -> None:
         """One whole warp calls it. Each map has its place in global memory, the tensor's address, its sizes from the
-        innermost, the strides of the outer two, and the rows of a box, which is one panel wide."""
+        innermost, the strides of the outer ones, and the rows of a box, which is one panel wide."""
         b, lane = self.builder, self.builder.arith("remui", self.number, WARP)
         drafts = [b.arith("addi", scratch, number * MAP_BYTES) for number in range(len(maps))]
 
         def fill() -> None:
             for draft, (_, start, sizes, strides, rows) in zip(drafts, maps):
-                fixed = [_REPLACE.format(name, 32, value) for name, value in _FIXED_FIELDS.items()]
-                for dim, size in enumerate((PANEL_COLUMNS, rows, 1)):
+                fields = {"rank": len(sizes) - 1} | _FIXED_FIELDS
+                fixed = [_REPLACE.format(name, 32, value) for name, value in fields.items()]
+                for dim, size in enumerate((PANEL_COLUMNS, rows, *[1] * (len(sizes) - 2))):
                     fixed += [_REPLACE.format("box_dim", 32, f"{dim}, {size}")]
                     fixed += [_REPLACE.format("element_stride", 32, f"{dim}, 1")]
                 self._run_code(" ".join([*fixed, _REPLACE.format("global_address", 64, "$1")]), draft, start)
@@ -92,13 +122,17 @@ class Tma(Wgmma):
         for draft, (place, *_) in zip(drafts, maps):
             self._run_code(f"{publish} [$0], [$1], {MAP_BYTES};", place, draft)
         for place, *_ in maps:
-            self._run_code(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {MAP_BYTES};", place)
+            self.acquire_map(place)
         self._run_code("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;")
+
+    def acquire_map(self, place: Val) -> None:
+        """The copy engine may still know an earlier map at this place."""
+        self._run_code(f"fence.proxy.tensormap::generic.acquire.gpu [$0], {MAP_BYTES};", place)
 
     def copy_box(self, to: Val, tensor_map: Val, corner: Sequence[Val], barrier: Val, blocks: int) -> None:
         """To the same place in this many of the cluster's thread blocks, each of which counts it at its barrier."""
-        code = "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        operands = "[$0], [$1, {$2, $3, $4}], [$5]"
+        code = f"cp.async.bulk.tensor.{len(corner)}d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        operands = f"[$0], [$1, {slots(2, len(corner))}], [${2 + len(corner)}]"
         if blocks > 1:
             code = f"{{ .reg .b16 all; mov.b16 all, {(1 << blocks) - 1}; {code}.multicast::cluster {operands}, all; }}"
         self._run_code(code if blocks > 1 else f"{code} {operands};", to, tensor_map, *corner, barrier)

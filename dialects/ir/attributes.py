@@ -65,6 +65,8 @@ OP = _declare("op", str, affects_lowering=True)
 WINDOW = _declare("window", str, affects_lowering=True)
 # On a group: for each result, the independent loop nest that makes it.
 PARTS = _declare("parts", tuple, affects_lowering=True)
+# On a group with a matmul: the columns of a tile and the shares of a sum that were timed to be fastest.
+SCHEDULE = _declare("schedule", tuple, affects_lowering=True)
 # On a call or constant: the number of the captured object. On a call or an exported argument: its name.
 OBJECT = _declare("object", int)
 NAME = _declare("name", str, on=(ON_OP, ON_ARGUMENT))

@@ -46,7 +46,10 @@ MAX_POOL_GRADIENT = "fusecut.max_pool_gradient"
 AVERAGE_POOL = "fusecut.average_pool"
 AVERAGE_POOL_GRADIENT = "fusecut.average_pool_gradient"
 WITH_BODIES = (GROUP, ATTENTION)
-ROOTS = (MATMUL, ATTENTION)
+# Rows in groups, such as the tokens of each expert, times a matrix for each group.
+GROUPED_MATMUL = torch.ops.aten._grouped_mm.default
+MATMULS = (MATMUL, GROUPED_MATMUL)
+ROOTS = (*MATMULS, ATTENTION)
 # The ops that call functions of the module, and the attributes that name those.
 CALLEES = {INVOKE: (attr.CALLEE,), COND: (attr.THEN, attr.OTHERWISE), WHILE: (attr.CONDITION, attr.STEP)}
 

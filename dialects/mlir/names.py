@@ -31,6 +31,10 @@ def target_named(name: str) -> Any:
         raise ValueError(f"PyTorch has no op {name}") from None
 
 
+def is_a_root(op: ir.Operation) -> bool:
+    return op.name in (graph.MATMUL, graph.ATTENTION) or full_name(op) == f"torch.{graph.GROUPED_MATMUL.overloadpacket}"
+
+
 def is_step_of_attention(op: ir.Operation) -> bool:
     return any(full_name(op) == f"torch.{step.overloadpacket}" for step in STEPS)
 

@@ -12,7 +12,7 @@ from torch_mlir import ir
 from torch_mlir.dialects import ext
 
 from fusecut.dialects.ir import graph
-from fusecut.dialects.mlir.names import is_step_of_attention, why_not_in_group
+from fusecut.dialects.mlir.names import is_a_root, is_step_of_attention, why_not_in_group
 
 
 class Fusecut(ext.Dialect, name="fusecut"):
@@ -108,9 +108,9 @@ class Group(_WithBody, name="group"):
     """Pure ops that run as one kernel. Its root, if it has one, is attention, or a matmul and those that it adds to."""
 
     def why_not_inside(self, op: ir.Operation) -> str | None:
-        if op.name not in graph.ROOTS:
+        if not is_a_root(op):
             return why_not_in_group(op)
-        roots = [each.operation for each in self.body.blocks[0].operations if each.operation.name in graph.ROOTS]
+        roots = [each.operation for each in self.body.blocks[0].operations if is_a_root(each.operation)]
         is_one_sum = all(
             early.name == late.name == graph.MATMUL and late.operands[2] == early.results[0]
             for early, late in pairwise(roots)

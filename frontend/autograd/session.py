@@ -113,7 +113,7 @@ class Session:
         if not self.executable:
             return compiled
         self.executable.compiled.notes.update(cache=self.status, why_traced=self.why_traced, layers=self.shared)
-        self.executable.replay_where_it_pays(self.options)
+        self.executable.replay_where_it_pays()
         if not self.executable.tangents:
             return compiled
         omits, used_inside = self.executable.omits_tangents, results_used_inside(original)

@@ -17,9 +17,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import fx
+from torch._dynamo import graph_break
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InliningInstructionTranslator, InstructionTranslator
-from torch._dynamo.variables import ConstantVariable, TensorVariable, UserFunctionVariable
+from torch._dynamo.variables import ConstantVariable, SkipFunctionVariable, TensorVariable, UserFunctionVariable
+from torch.utils._pytree import tree_leaves
 
 from fusecut.frontend.torch_api.dynamo import RestartAnalysis
 from fusecut.frontend.torch_api.dynamo_fixes import is_tracing_for_us, patch
@@ -29,6 +31,8 @@ _OUTCOMES = {operator.lt: False, operator.ge: True}
 _LAYERS = (F.linear, F.conv1d, F.conv2d, F.conv3d)
 # A key of a node's `meta`, and an attribute of the log that Dynamo keeps while it restarts.
 _LEAF = "fusecut_leaf"
+# An attribute of the frame of an optimizer's step.
+_JOINS = "fusecut_joins"
 
 
 def _outcome(condition: fx.Node) -> bool | None:
@@ -94,6 +98,27 @@ def _call(usual: Callable[..., Any], function: Any, translator: Any, args: Any, 
     return usual(function, translator, args, kwargs)
 
 
+def _call_skipped(usual: Callable[..., Any], function: Any, translator: Any, *given: Any) -> Any:
+    """An optimizer's step breaks the graph on both sides, so that no backward is traced for it.
+
+    After ops that need none, such as clipping, it need not. One kernel then scales a gradient and applies it.
+    """
+    if function.value is graph_break and translator.f_code.co_qualname.startswith("_use_grad_for_differentiable."):
+        if not hasattr(translator, _JOINS):
+            setattr(translator, _JOINS, _has_only_updates(translator.output))
+        if getattr(translator, _JOINS):
+            return ConstantVariable.create(None)
+    return usual(function, translator, *given)
+
+
+def _has_only_updates(output: Any) -> bool:
+    """Dynamo sets the optimizer's state up from the real objects, so none of those may have changed."""
+    results = [node.meta.get("example_value") for node in output.graph.nodes if node.op != "placeholder"]
+    tensors = [each for each in tree_leaves(results) if isinstance(each, torch.Tensor)]
+    changes = any(each.source for each in output.side_effects._get_modified_vars())
+    return bool(tensors) and not changes and not any(each.requires_grad for each in tensors)
+
+
 def _restart(translator: Any, reason: str) -> None:
     translator.speculation_log.clear()  # the next trace takes another way
     raise RestartAnalysis(restart_reason=reason)
@@ -107,3 +132,4 @@ def install() -> None:
             kind.dispatch_table[code] = partial(handler, kind.dispatch_table[code])
     patch(OutputGraph, "call_user_compiler", _compile)
     patch(UserFunctionVariable, "call_function", _call)
+    patch(SkipFunctionVariable, "call_function", _call_skipped)

@@ -23,12 +23,12 @@ from fusecut.pipelines.options import Options
 
 
 def run(module: Module, options: Options) -> None:
-    module.functions = {name: _fused(function, module.target) for name, function in module.functions.items()}
+    module.functions = {name: _fused(function, module.target, options) for name, function in module.functions.items()}
 
 
-def _fused(function: Graph, target: Target) -> Graph:
+def _fused(function: Graph, target: Target, options: Options) -> Graph:
     """A new function, which takes over the arguments and the ops that stay outside groups."""
-    grouping = roots.attach(Grouping(function, target).fuse())
+    grouping = roots.attach(Grouping(function, target).fuse(), options.autotune)
     bundle(grouping)
     for root, reason in grouping.obstacles.items():
         refusals.add(function, "fuse", f"its matmul stays in the library, as {reason}", root.source)
@@ -86,6 +86,7 @@ def _stored_by_an_update(outputs: list[Value], returned: set[Value]) -> dict[Val
 
 def _as_node(grouping: Grouping, group: Group, outputs: list[Value]) -> Node:
     made = grouping.as_node(group.members, outputs)
+    made.attrs |= group.attrs
     if group.parts:
         part_of = {node: number for number, part in enumerate(group.parts) for node in part}
         made.attrs[attr.PARTS] = tuple(part_of[output.node] for output in outputs if output.node)

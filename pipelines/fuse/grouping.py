@@ -6,6 +6,7 @@ import heapq
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 import torch
 
@@ -37,6 +38,7 @@ class Group:
     parts: list[set[Node]] = field(default_factory=list)
     # The matmul or attention among the members, if there is one.
     root: Node | None = None
+    attrs: dict[str, Any] = field(default_factory=dict)
 
 
 class Grouping:

@@ -1,12 +1,13 @@
-"""Joins small independent kernels into one launch: the casts of many weights, or an update of each."""
+"""Joins small independent kernels into one launch: the casts of many weights, or a norm or an update of each."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from fusecut.dialects import facts
 from fusecut.dialects.ir import graph
+from fusecut.dialects.ir.graph import Value
 from fusecut.dialects.loops.elements import needs_a_loop
 from fusecut.pipelines.fuse.grouping import Group, Grouping
 
@@ -33,9 +34,11 @@ def bundle(grouping: Grouping) -> None:
         if group not in depths and group not in heights:
             continue
         ops = grouping.ops(group.members)
-        if any(needs_a_loop(op) or (op.target == graph.UPDATE and not _is_plain_copy(op)) for op in ops):
-            continue
         inputs, outputs = grouping.inputs(group.members), grouping.outputs(group.members)
+        if any(op.target == graph.UPDATE and not _is_plain_copy(op) for op in ops):
+            continue
+        if any(map(needs_a_loop, ops)) and not _sums_arguments(grouping, inputs, outputs):
+            continue
         operands = len(inputs) + 2 * len(outputs)
         early = [value for value in outputs if value.node and value.node.target != graph.UPDATE]
         held = sum(value.nbytes for value in (early if group in depths else inputs) if value.node)
@@ -51,6 +54,13 @@ def bundle(grouping: Grouping) -> None:
                 open_bundles[key] = merged, total_operands + operands, total_held + held
                 continue
         open_bundles[key] = group, operands, held
+
+
+def _sums_arguments(grouping: Grouping, inputs: Sequence[Value], outputs: Sequence[Value]) -> bool:
+    """Whether it makes single numbers, on a GPU. An exported kernel would have no room for all their workspaces."""
+    has_blocks = grouping.target.processor(outputs[0].layout.device).has_thread_blocks
+    is_total = all(each.layout.numel == 1 for each in outputs) and not any(each.node for each in inputs)
+    return has_blocks and is_total and grouping.target.has_generator
 
 
 def _is_plain_copy(update: graph.Node) -> bool:

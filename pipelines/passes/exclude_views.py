@@ -42,7 +42,7 @@ def run(module: Module, options: Options) -> None:
 def _is_worth_a_kernel(builder: Builder, group: Node, options: Options, tuning: Tuning) -> bool:
     assert group.body is not None
     ops = [op for op in group.body.nodes if not op.is_view]
-    if len(ops) != 1:
+    if len(ops) != 1 or group.root:
         return bool(ops)
     is_wanted = options.fuse_single_ops or _beats_pytorch(ops[0], tuning)
     return is_wanted or (options.cuda_graphs and _spares_a_copy(builder, group, tuning))

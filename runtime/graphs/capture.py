@@ -46,8 +46,8 @@ class Functions(NamedTuple):
     footprint: Callable[[Sequence[Any]], int | None] = lambda args: None
     budget: int | None = None
     tuning: Tuning = Tuning()
-    # Given forward's arguments: backward's tangents, and the bytes that forward makes for it.
-    tangents: Callable[[Sequence[Any]], list[Shape | None] | None] = lambda args: None
+    # Given forward's arguments: those of backward that are not saved, and the bytes that forward makes for it.
+    tangents: Callable[[Sequence[Any]], list[Shape | int | None] | None] = lambda args: None
     saved_bytes: Callable[[Sequence[Any]], int] = lambda args: 0
 
 
@@ -57,7 +57,7 @@ class Capture:
         functions: Functions,
         args: Sequence[Any],
         copied: Collection[int],
-        tangents: Sequence[Shape | None],
+        tangents: Sequence[Shape | int | None],
         pool: Pool,
         holds: bool,
         gives: bool,

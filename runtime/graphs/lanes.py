@@ -31,3 +31,7 @@ class Lanes:
     def backward(self, args: list[Any]) -> list[Any]:
         self.sizes.clear()
         return self.lanes[self.waiting.pop() if self.waiting else 0].backward(args)
+
+    def release(self) -> None:
+        for lane in self.lanes:
+            lane.release()

@@ -18,7 +18,7 @@ from fusecut.runtime.graphs import allocator, stream_capture, timing
 from fusecut.runtime.graphs.capture import Capture, Functions, describe
 from fusecut.runtime.graphs.gradient_blocks import GradientWatch
 from fusecut.runtime.graphs.pool import Pool
-from fusecut.runtime.graphs.replayable import Run, Uncapturable, dense_shape, empty
+from fusecut.runtime.graphs.replayable import Run, Uncapturable, empty
 from fusecut.runtime.graphs.sized import Grid, Sized
 from fusecut.runtime.graphs.timing import Timing, bytes_of
 
@@ -122,7 +122,7 @@ class Replayer:
             return sized
         self._make_room_for(args)
         varying, teacher = self.functions.varying, self.teacher
-        is_rounded = bool(self.grid and self.grid.has(args, varying))
+        is_rounded = bool(self.grid and self.grid.has([n for at in varying for n in getattr(args[at], "shape", ())]))
         if len(self.by_sizes) >= (self.tuning.max_rounded_sizes if is_rounded else self.tuning.max_replayed_sizes):
             self.unserved = Counter({sizes: self.unserved[sizes] + 1})
             with _lock:
@@ -182,7 +182,7 @@ class Replayer:
                 if self.replayed[-1].stream == self._stream() and self.replayed[-1].serves(args):
                     return self.replayed.pop().run_backward(args)
         if sized and sized.recordings_left:
-            sized.tangents = [None if each is None else dense_shape(each) for each in args[len(self.functions.saved) :]]
+            sized.note_tangents(args[len(self.functions.saved) :])
         timed, self.timing = self.timing, None
         results = timed.run(run, args, 0) if timed and self._may_replay() else run(args)
         if sized and sized.recordings_left and not sized.captures:

@@ -31,7 +31,7 @@ class Sized:
         self.timings: list[Timing] = []
         self.addresses: dict[int, int] | None = None
         self.moving: set[int] = set()  # the arguments whose address has changed
-        self.tangents: list[Shape | None] | None = None
+        self.tangents: list[Shape | int | None] | None = None
         # The most calls that have awaited their backward at once.
         self.depth = 1
         self.stream = self.volume = self.replays = 0
@@ -43,12 +43,17 @@ class Sized:
         self.extents = [size for arg in map(args.__getitem__, varying) for size in getattr(arg, "shape", [arg])]
         self.is_one_of_many = False
 
-    def learn_from(self, other: Sized, varying: Sequence[int], tangents: list[Shape | None] | None) -> None:
+    def learn_from(self, other: Sized, varying: Sequence[int], tangents: list[Shape | int | None] | None) -> None:
         """From now on the two time their calls together, so that later sizes can be recorded when they first come."""
         self.timings, self.moving, self.addresses = other.timings, other.moving, other.addresses
         self.depth, self.gradient_bytes, self.usual_peak = other.depth, other.gradient_bytes, other.usual_peak
         self.tangents, self.is_one_of_many = None if other.tangents is None else tangents, True
         self.moving.update(varying)
+
+    def note_tangents(self, tangents: Sequence[Any]) -> None:
+        """A backward that skips rows also takes their number. For another number it is recorded again."""
+        earlier, self.tangents = self.tangents or [], [dense_shape(x) if isinstance(x, Tensor) else x for x in tangents]
+        self.is_stale |= bool(self.captures) and any(type(a) is int and a != b for a, b in zip(earlier, self.tangents))
 
     def is_within(self, other: Sized) -> bool:
         """Whether it needs no more memory."""
@@ -87,9 +92,8 @@ class Grid:
     def __init__(self, tuning: Tuning) -> None:
         self.tuning, self.first, self.on, self.off = tuning, list[int](), 0, 0
 
-    def has(self, args: Sequence[Any], varying: Sequence[int]) -> bool:
+    def has(self, sizes: list[int]) -> bool:
         """Call it once for each set of sizes."""
-        sizes = [size for position in varying for size in getattr(args[position], "shape", ())]
         self.first = self.first or sizes
         is_on = all(size == first or size % self.tuning.size_step == 0 for size, first in zip(sizes, self.first))
         self.on, self.off = self.on + is_on, self.off + (not is_on)

@@ -7,12 +7,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import NamedTuple
 
-from fusecut.codegen.kernel.builder import Val
-from fusecut.codegen.kernel.cuda_threads import WARP
-from fusecut.codegen.tiles import shared
+from fusecut.codegen.kernel.builder import Builder, Val
 from fusecut.codegen.tiles.accumulator import Accumulators
 from fusecut.codegen.tiles.cores import (
     TILE_ALIGNMENT,
@@ -41,6 +38,11 @@ class Plan:
     warpgroups: int = 1
     # The thread blocks that must fit a multiprocessor's registers together, or 0 to leave that to the assembler.
     resident: int = 0
+    # With these a further warpgroup loads through TMA: the stages of streamed matrices, and of the block's own.
+    stages: int = 0
+    own_stages: int = 1
+    # Whether the longest rows of all samples come first. Else one sample's blocks run together, and share L2.
+    by_rows: bool = False
 
     @property
     def rows_are_keys(self) -> bool:
@@ -48,7 +50,7 @@ class Plan:
 
     @property
     def threads(self) -> int:
-        return WARPGROUP * self.warpgroups
+        return WARPGROUP * (self.warpgroups + bool(self.stages))
 
     def bytes_of(self, problem: Problem, names: Sequence[str]) -> int:
         return sum(tile_bytes(width(problem, name)) for name in names)
@@ -57,11 +59,13 @@ class Plan:
         return self.bytes_of(problem, self.streamed) + 4 * _PLANE_BYTES * self.rows_are_keys
 
     def shared_bytes(self, problem: Problem) -> int:
-        return TILE_ALIGNMENT + self.warpgroups * self.bytes_of(problem, self.own) + 2 * self.stage_bytes(problem)
+        own = self.own_stages * self.warpgroups * self.bytes_of(problem, self.own)
+        return TILE_ALIGNMENT * (1 + bool(self.stages)) + own + (self.stages or 2) * self.stage_bytes(problem)
 
     def grid(self, problem: Problem) -> dict[str, Size]:
         batch, heads, rows, _ = problem.layout(self.results[0]).sizes
-        return {"batch": batch, "rows": expr.ceildiv(rows, TILE * self.warpgroups), "head": heads}
+        order: dict[str, Size] = {"rows": 0} if self.by_rows else {}
+        return order | {"batch": batch, "rows": expr.ceildiv(rows, TILE * self.warpgroups), "head": heads}
 
 
 def width(problem: Problem, name: str) -> int:
@@ -83,6 +87,11 @@ class Tile(NamedTuple):
 
 
 class Block:
+    """Subclasses load its tiles."""
+
+    # Where this warpgroup's own matrices lie.
+    own_tiles: Val
+
     def __init__(self, problem: Problem, plan: Plan, cores: TensorCores, number: Size) -> None:
         self.problem, self.plan, self.cores = problem, plan, cores
         self.builder, self.indices = b, indices = cores.builder, cores.indices
@@ -101,15 +110,10 @@ class Block:
         # Under a causal mask the last queries and the first keys have the most to do, so they start first.
         block_row = self.word(at["rows"] if plan.rows_are_keys else grid["rows"] - 1 - at["rows"])
         self.first_tile = b.arith("muli", block_row, plan.warpgroups)
-        warpgroup = b.arith("divui", cores.number, WARPGROUP) if plan.warpgroups > 1 else self.word(0)
-        self.first_row = b.arith("muli", b.arith("addi", self.first_tile, warpgroup), TILE)
+        self.warpgroup = b.arith("divui", cores.number, WARPGROUP) if plan.warpgroups > 1 else self.word(0)
+        self.first_row = b.arith("muli", b.arith("addi", self.first_tile, self.warpgroup), TILE)
         self.accumulators = Accumulators(cores, self.first_row, plan.threads)
         self.lane, self.rows, self.column = self.accumulators.lane, self.accumulators.rows, self.accumulators.column
-
-        own_bytes = plan.bytes_of(problem, plan.own)
-        base = cores.shared_base(plan.shared_bytes(problem) - TILE_ALIGNMENT)
-        self._own = b.arith("addi", base, b.arith("muli", warpgroup, own_bytes))
-        self._stages = b.arith("addi", base, plan.warpgroups * own_bytes)
 
     def safe_row(self, half: int) -> Size:
         return self.position(self.rows[half], self.row_count if self.rows_are_ragged else None)
@@ -132,7 +136,7 @@ class Block:
         self.cores.memory.write(memory, self.offset(name, *index), value)
 
     def own(self, name: str) -> SharedTile:
-        return self._among(self._own, self.plan.own, name)
+        return self._among(self.own_tiles, self.plan.own, name)
 
     def streamed(self, tile: Tile, name: str) -> SharedTile:
         return self._among(tile.stage, self.plan.streamed, name)
@@ -157,108 +161,55 @@ class Block:
         start = b.arith("addi", self._planes(tile), plane * _PLANE_BYTES)
         return self.cores.read_pair(b.arith("addi", start, b.arith("muli", self.lane, 8)))
 
-    def _matrix(self, name: str, head: Size, has_row: Callable[[Val], Val | None]) -> shared.Matrix:
-        head = expr.floordiv(head, expr.floordiv(self.heads, self.problem.layout(name).sizes[1]), self.indices.ranges)
-        return shared.Matrix(self.problem.named[name], partial(self.offset, name, self.batch, head), has_row)
+    def head_in(self, name: str, head: Size) -> Size:
+        """The head of a matrix that goes with one of the queries'."""
+        return expr.floordiv(head, expr.floordiv(self.heads, self.problem.layout(name).sizes[1]), self.indices.ranges)
 
-    def _copy_columns(self, tile: Tile) -> None:
-        b, thread = self.builder, self.cores.number
-        for name in self.plan.streamed:
-            matrix = self._matrix(name, tile.head, self.has_column)
-            shared.load(self.cores, self.streamed(tile, name), matrix, tile.first, self.plan.threads)
-        for first in range(0, 4 * TILE, self.plan.threads) if self.plan.rows_are_keys else ():
+    def copy_planes(self, tile: Tile, thread: Val, threads: int) -> None:
+        """What backward knows of a tile's queries, where those are its columns."""
+        b = self.builder
+        for first in range(0, 4 * TILE, threads) if self.plan.rows_are_keys else ():
             plane = self.position(b.arith("divui", thread, TILE)) + first // TILE
-            column = b.arith("addi", tile.first, b.arith("remui", thread, TILE))
+            column = b.arith("addi", b.arith("addi", tile.first, b.arith("remui", thread, TILE)), first % TILE)
             offset = self.offset("rows", plane, self.batch, tile.head, self.position(column))
             to = b.arith("addi", self._planes(tile), b.arith("muli", b.arith("addi", thread, first), 4))
             self.cores.copy(to, self.problem.named["rows"], offset, 4, self.has_column(column))
 
-    def _place(self, number: Val) -> tuple[Size, Val]:
+    def place(self, number: Val) -> tuple[Size, Val]:
         """The queries' head and the tile of columns of one of the block's steps."""
         if self.group == 1:
             return self.head, number
         b, tiles = self.builder, self.word(self.column_tiles)
         return self.head * self.group + self.position(b.arith("divui", number, tiles)), b.arith("remui", number, tiles)
 
-    def _extreme_marks(self, head: Size, column: Val) -> tuple[Val, Val]:
-        """The highest and the lowest mark that the block's rows have in one tile of columns."""
-        b, marks = self.builder, []
-        for warpgroup in range(self.plan.warpgroups):
-            row = self.position(b.arith("addi", self.first_tile, warpgroup), expr.ceildiv(self.row_count, TILE))
-            pair = (self.position(column), row) if self.plan.rows_are_keys else (row, self.position(column))
-            marks.append(self.load("marks", self.batch, head, *pair))
-        return b.arith("maxui", marks[0], marks[-1]), b.arith("minui", marks[0], marks[-1])
+    def mark(self, warpgroup: Val | int, head: Size, column: Val) -> Val:
+        """That of a warpgroup's rows in one tile of columns. Past the last row, it is another's."""
+        row = self.position(self.builder.arith("addi", self.first_tile, warpgroup), expr.ceildiv(self.row_count, TILE))
+        pair = (self.position(column), row) if self.plan.rows_are_keys else (row, self.position(column))
+        return self.load("marks", self.batch, head, *pair)
 
-    def _marks(self, first: Val) -> list[Val]:
-        """A bit for each of 32 steps that must be taken, and one for each whose tile is full."""
-        b, steps = self.builder, self.word(self.group * self.column_tiles)
-        number = b.arith("addi", first, self.lane)
-        head, column = self._place(b.arith("minsi", number, b.arith("subi", steps, 1)))
-        highest, lowest = self._extreme_marks(head, column)
-        is_needed = b.compare("ne", highest, ops.EMPTY) if self.problem.skips_empty_tiles else None
+    def is_needed(self, mark: Val) -> Val | None:
+        return self.builder.compare("ne", mark, ops.EMPTY) if self.problem.skips_empty_tiles else None
+
+    def is_full(self, mark: Val, column: Val) -> Val:
+        b = self.builder
         is_whole = self.has_column(b.arith("addi", b.arith("muli", column, TILE), TILE - 1))
-        conditions = (
-            b.both(b.compare("slt", number, steps), is_needed),
-            b.both(b.compare("eq", lowest, ops.FULL), is_whole),
-        )
-        return [self.cores.ballot(condition) for condition in conditions if condition]
+        return b.arith("andi", b.compare("eq", mark, ops.FULL), is_whole or True)
 
     def each_empty_tile(self, visit: Callable[[Size, Val], None]) -> None:
-        """Gives `visit` the queries' head and the first column of each tile that `stream` skips."""
+        """Gives `visit` the queries' head and the first column of each tile in which this warpgroup has no weight."""
         b = self.builder
 
         def step(number: Size, _: list[Val]) -> None:
-            head, column = self._place(self.word(number))
-            is_empty = b.compare("eq", self._extreme_marks(head, column)[0], ops.EMPTY)
+            head, column = self.place(self.word(number))
+            is_empty = b.compare("eq", self.mark(self.warpgroup, head, column), ops.EMPTY)
             b.when(is_empty, lambda: visit(head, b.arith("muli", column, TILE)))
 
         self.indices.loop((0, self.group * self.column_tiles, 1), [], step)
 
-    def _seek(self, first: Val, left: Val, full: Val) -> list[Val]:
-        """Reads on in the marks until a step is `left`, or none can be."""
-        b, steps = self.builder, self.word(self.group * self.column_tiles)
-
-        def goes_on(cursor: list[Val]) -> Val:
-            has_more = b.compare("slt", b.arith("addi", cursor[0], WARP), steps)
-            return b.arith("andi", b.compare("eq", cursor[1], 0), has_more)
-
-        def read(cursor: list[Val]) -> list[Val]:
-            following = b.arith("addi", cursor[0], WARP)
-            return [following, *self._marks(following)]
-
-        return b.repeat([first, left, full], goes_on, read)
-
-    def _tile_at(self, cursor: Sequence[Val], stage: Val) -> Tile:
-        b, (first, left, full) = self.builder, cursor
-        bit = b.op(f'"llvm.intr.cttz"({left}) <{{is_zero_poison = false}}> : (i32) -> i32', "i32")
-        head, column = self._place(b.arith("addi", first, bit))
-        is_full = b.compare("ne", b.arith("andi", b.arith("shrui", full, bit), 1), 0)
-        return Tile(head, b.arith("muli", column, TILE), is_full, b.arith("addi", self._stages, stage))
-
-    def first(self) -> list[Val]:
-        """A cursor is the first of 32 steps, and the bits of those that are left and of those that are full."""
-        return self._seek(self.word(-WARP), self.word(0), self.word(0))
-
-    def following(self, cursor: Sequence[Val]) -> list[Val]:
-        b, (first, left, full) = self.builder, cursor
-        return self._seek(first, b.arith("andi", left, b.arith("subi", left, 1)), full)
-
-    def is_a_step(self, cursor: Sequence[Val]) -> Val:
-        return self.builder.compare("ne", cursor[1], 0)
-
     def stream(self, carried: Sequence[Val], step: Callable[[Tile, list[Val]], Sequence[Val]]) -> list[Val]:
-        """Loads its own rows, and takes `step` for each tile of columns."""
-        for name in self.plan.own:
-            matrix = self._matrix(name, self.head * self.group, self.has_row)
-            shared.load(self.cores, self.own(name), matrix, self.first_row, WARPGROUP)
-        return shared.stream(
-            self.cores,
-            self,
-            self.plan.stage_bytes(self.problem),
-            lambda cursor, stage: self._copy_columns(self._tile_at(cursor, stage)),
-            lambda cursor, stage, values: step(self._tile_at(cursor, stage), values),
-            carried,
-        )
+        """Takes `step` for each tile of columns that is not empty, once it and the block's own rows are loaded."""
+        raise NotImplementedError
 
     def store(self, name: str, sums: Sequence[Val], factors: Sequence[Val | float]) -> None:
         """Writes the block's rows of a result, each times its factor."""
@@ -267,3 +218,7 @@ class Block:
             self.write(name, (self.batch, self.head, row, column), pair)
 
         self.accumulators.store(sums[: _size(self.problem, name) // 2], factors, self.has_row, write)
+
+
+def lowest_bit(builder: Builder, word: Val) -> Val:
+    return builder.op(f'"llvm.intr.cttz"({word}) <{{is_zero_poison = false}}> : (i32) -> i32', "i32")

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
+from itertools import product
 
 import torch
 
-from fusecut.codegen.backends.attention import backward, forward
+from fusecut.codegen.backends.attention import backward, forward, pipeline
 from fusecut.codegen.backends.attention.block import Block, Plan, width
 from fusecut.codegen.backends.attention.formulas import Formulas
+from fusecut.codegen.backends.attention.lockstep import Lockstep
 from fusecut.codegen.backends.loops.variants import GENERATORS
 from fusecut.codegen.kernel.arithmetic import stored_element
 from fusecut.codegen.kernel.assumptions import Assumptions
-from fusecut.codegen.kernel.interface import Dispatch
+from fusecut.codegen.kernel.cuda_threads import WARP
+from fusecut.codegen.kernel.interface import Dispatch, Workspace
 from fusecut.codegen.kernel.variant import Variant, magnitudes
-from fusecut.codegen.tiles.cores import PANEL_COLUMNS, TILE_ALIGNMENT, TensorCores, tile_bytes
+from fusecut.codegen.tiles.cores import PANEL_COLUMNS, TILE, TILE_ALIGNMENT, TensorCores, tile_bytes
 from fusecut.codegen.tiles.mma import Mma
+from fusecut.codegen.tiles.tma import Tma
 from fusecut.codegen.tiles.wgmma import Wgmma
 from fusecut.dialects.attention.problem import Problem
 from fusecut.dialects.dtypes import HALVES
@@ -70,34 +75,84 @@ def _tuned(plan: Plan, problem: Problem, formulas: Formulas) -> Plan:
     return pair if "output" in plan.results and is_light and not problem.dropout and fills and fits else plan
 
 
+def _pipelined(plan: Plan, problem: Problem, formulas: Formulas, assumptions: Assumptions) -> Plan | None:
+    """With as many teams as the registers allow, and as many stages as fit beside their own rows."""
+    processor, tuning = formulas.body.processor, formulas.body.tuning
+    if (processor.matmul_pipeline, processor.matrix_instruction) != ("tma", "wgmma") or not pipeline.can_load(
+        problem, plan
+    ):
+        return None
+    if (
+        min(assumptions.most(length, tuning.min_pipelined_length) for length in problem.sizes[2:])
+        < tuning.min_pipelined_length
+    ):
+        return None
+    held = sum(width(problem, name) for name in plan.results) // 2 + len(plan.own) * TILE // 2
+    is_light = len(formulas.body.terms) <= tuning.max_light_terms and not problem.stores and not problem.dropout
+    needed = held + (tuning.light_team_registers if is_light else tuning.heavy_team_registers)
+    most = max((teams for teams, (registers, _) in pipeline.REGISTERS.items() if registers >= needed), default=2)
+    streamed = sum(problem.layout(name).nbytes for name in plan.streamed)
+    plan = replace(plan, resident=1, by_rows=streamed <= tuning.max_shared_attention_bytes)
+    for teams, own_stages in product(range(most, 1, -1), (2, 1)):
+        least = replace(plan, warpgroups=teams, own_stages=own_stages, stages=tuning.min_attention_stages)
+        if (room := processor.shared_bytes - least.shared_bytes(problem)) >= 0:
+            return replace(least, stages=least.stages + room // least.stage_bytes(problem))
+    return None
+
+
 def make_variant(name: str, problem: Problem, formulas: Formulas, values: Mapping[str, int]) -> Variant:
     processor, assumptions = formulas.body.processor, Assumptions(values)
     scores = formulas.body.rows
     wide = not all(assumptions.is_narrow(size) for size in magnitudes([formulas.body]) if size != scores)
     wide = wide or not all(assumptions.is_narrow(layout.extent) for layout in problem.buffers if layout)
-    tuned = (_tuned(plan, problem, formulas) for plan in plans(problem))
-    dispatches = tuple(_dispatch(name, problem, formulas, plan, wide) for plan in tuned)
-    return Variant(dispatches, (), assumptions, (), GENERATORS[processor.generator])
+    dispatches, workspaces = list[Dispatch](), tuple[Workspace, ...]()
+    for plan in plans(problem):
+        if pipelined := _pipelined(plan, problem, formulas, assumptions):
+            dispatches += _pipelined_dispatches(name, problem, formulas, pipelined, wide)
+            workspaces = (Workspace(pipeline.WORKSPACE_BYTES, torch.uint8),)
+        else:
+            dispatches.append(_dispatch(name, problem, formulas, _tuned(plan, problem, formulas), wide))
+    return Variant(tuple(dispatches), workspaces, assumptions, (), GENERATORS[processor.generator])
 
 
-def _dispatch(name: str, problem: Problem, formulas: Formulas, plan: Plan, wide: bool) -> Dispatch:
-    dtype = problem.layout("query").dtype
-    cores = CORES[formulas.body.processor.matrix_instruction](formulas.body, wide, dtype, plan.threads)
-    is_forward = "output" in plan.results
-    written = (*plan.results, "statistics") if is_forward else plan.results
-    for each in (
-        *plan.own,
-        *plan.streamed,
-        *(name for name in ("marks", "rows", "seed") if name in problem.named),
-        *written,
-    ):
+def _bind(cores: TensorCores, problem: Problem, plan: Plan) -> None:
+    written = (*plan.results, "statistics") if "output" in plan.results else plan.results
+    others = (name for name in ("marks", "rows", "seed") if name in problem.named)
+    for each in (*plan.own, *plan.streamed, *others, *written):
         layout = problem.layout(each)
         length = cores.indices.subscript(layout.extent)
         cores.interface.bind(problem.named[each], stored_element(layout.dtype), length, each in written)
-    blocks, emit = expr.product(plan.grid(problem).values()), forward.emit if is_forward else backward.emit
-    cores.each_workgroup(blocks, lambda number: emit(Block(problem, plan, cores, number), formulas))
+
+
+def _emitter(plan: Plan, formulas: Formulas) -> Callable[[Block], None]:
+    return partial(forward.emit if "output" in plan.results else backward.emit, formulas=formulas)
+
+
+def _dispatch(name: str, problem: Problem, formulas: Formulas, plan: Plan, wide: bool) -> Dispatch:
+    kind = CORES[formulas.body.processor.matrix_instruction]
+    _bind(cores := kind(formulas.body, wide, problem.layout("query").dtype, plan.threads), problem, plan)
+    blocks = expr.product(plan.grid(problem).values())
+    cores.each_workgroup(blocks, lambda number: _emitter(plan, formulas)(Lockstep(problem, plan, cores, number)))
     dispatch = cores.interface.dispatch(name, blocks, plan.threads, cores.target, plan.resident)
     return replace(dispatch, shared_bytes=plan.shared_bytes(problem))
+
+
+def _pipelined_dispatches(name: str, problem: Problem, formulas: Formulas, plan: Plan, wide: bool) -> list[Dispatch]:
+    workspace, size = len(problem.buffers), pipeline.WORKSPACE_BYTES
+    first, cores = (Tma(formulas.body, wide, problem.layout("query").dtype, n) for n in (WARP, plan.threads))
+    for each in (first, cores):
+        _bind(each, problem, plan)
+        each.interface.bind(workspace, "i8", each.indices.subscript(size), written=True)
+    pipeline.prepare(problem, plan, first, workspace)
+    blocks = expr.minimum(expr.product(plan.grid(problem).values()), formulas.body.processor.multiprocessors)
+    run = pipeline.Pipeline(problem, plan, cores, workspace, blocks).run
+    cores.each_workgroup(blocks, lambda number: run(cores.word(number), _emitter(plan, formulas)))
+    before = first.interface.dispatch("fusecut_attention_maps", 1, WARP, first.target)
+    dispatch = cores.interface.dispatch(name, blocks, plan.threads, cores.target, plan.resident)
+    return [
+        replace(before, shared_bytes=TILE_ALIGNMENT + size),
+        replace(dispatch, shared_bytes=plan.shared_bytes(problem)),
+    ]
 
 
 def is_light(size: Size, has_dropout: bool, cores: type[TensorCores], tuning: Tuning) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 
 from fusecut.codegen.backends.loops import cuda_shapes
@@ -32,6 +33,23 @@ def schedule(bodies: Sequence[Body], assumptions: Assumptions) -> list[Stage]:
     body = bodies[0]
     if not body.reductions:
         return [Stage(bodies, THREADS, lambda primitives: (p for b in bodies for p in _pointwise(primitives, b)))]
+    # The parts of a bundle share each launch that has the same place in their order and the same threads.
+    launches: dict[tuple[int, int], list[Stage]] = {}
+    buffers = body.buffers
+    for each in bodies:
+        stages = _reduction_stages(replace(each, buffers=buffers), assumptions)
+        buffers = stages[0].bodies[0].buffers
+        for number, stage in enumerate(stages):
+            launches.setdefault((number, stage.threads), []).append(stage)
+    return [_joined(launches[key]) for key in sorted(launches)]
+
+
+def _joined(stages: Sequence[Stage]) -> Stage:
+    bodies = [body for stage in stages for body in stage.bodies]
+    return Stage(bodies, stages[0].threads, lambda primitives: (p for each in stages for p in each.pieces(primitives)))
+
+
+def _reduction_stages(body: Body, assumptions: Assumptions) -> list[Stage]:
     teams = cuda_shapes.teams_for(body, assumptions, may_split=True)
     if teams.shares == 1 and not body.crosses_rows:
         return [_reduction_stage(body, teams, assumptions)]

@@ -47,7 +47,7 @@ def make_variant(
         stage.emit(f"{name}_finish" if number else name, generator.primitives(stage.bodies, shared, wide))
         for number, stage in enumerate(stages)
     )
-    extra = stages[0].bodies[0].buffers[len(bodies[0].buffers) :]
+    extra = max((body.buffers for stage in stages for body in stage.bodies), key=len)[len(bodies[0].buffers) :]
     workspaces = tuple(Workspace(layout.numel, layout.dtype) for layout in extra if layout)
     return Variant(dispatches, workspaces, assumptions, multiples, generator)
 

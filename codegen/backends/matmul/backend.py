@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +13,7 @@ from fusecut.codegen.backends.base import Backend
 from fusecut.codegen.backends.loops.backend import name_of
 from fusecut.codegen.backends.loops.splitting import split
 from fusecut.codegen.backends.loops.variants import GENERATORS
-from fusecut.codegen.backends.matmul import epilogue
+from fusecut.codegen.backends.matmul import epilogue, sums
 from fusecut.codegen.backends.matmul.pipeline import Pipeline
 from fusecut.codegen.backends.matmul.problem import Misaligned, describe
 from fusecut.codegen.backends.matmul.schedule import CLUSTER, Schedule, candidates
@@ -23,28 +23,29 @@ from fusecut.codegen.kernel.interface import Dispatch, Workspace
 from fusecut.codegen.kernel.kernel import AligningKernel, Kernel, Variants, shared_variants
 from fusecut.codegen.kernel.variant import Variant, magnitudes
 from fusecut.codegen.tiles.tma import MAP_BYTES
-from fusecut.dialects.ir import graph
+from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.graph import Node
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.loops import lowering
-from fusecut.dialects.loops.body import Body
+from fusecut.dialects.loops.body import Body, Store
 from fusecut.dialects.loops.elements import Unfusable
 from fusecut.dialects.memo import Memo
+from fusecut.dialects.scalar import terms
 from fusecut.dialects.target import Target
 
 PIPELINES = {"tma": Pipeline}
 
-_schedules: Memo[Schedule | Unfusable] = Memo(4096)
+_schedules: Memo[list[Schedule] | Unfusable] = Memo(4096)
 
 
-def schedule_for(group: Node, target: Target) -> Schedule | Unfusable:
-    """The fastest by the cost model, or why there is none."""
+def schedules_for(group: Node, target: Target) -> list[Schedule] | Unfusable:
+    """The fastest by the cost model first, or why there is none."""
     body = group.body
     assert body is not None
 
-    def choose() -> Schedule | Unfusable:
+    def choose() -> list[Schedule] | Unfusable:
         try:
-            found = min(candidates(describe(body, target)), key=Schedule.seconds, default=None)
+            found = sorted(candidates(describe(body, target)), key=Schedule.seconds)
         except Unfusable as refusal:
             return refusal.with_traceback(None)
         return found or Unfusable("no tile fits the columns that its epilogue pairs")
@@ -53,31 +54,41 @@ def schedule_for(group: Node, target: Target) -> Schedule | Unfusable:
 
 
 class MatmulBackend(Backend):
-    def roots(self, target: Target, device: str) -> list[str]:
-        return [graph.MATMUL] if target.processor(device).matmul_pipeline else []
+    def roots(self, target: Target, device: str) -> Sequence[Any]:
+        return graph.MATMULS if target.processor(device).matmul_pipeline else []
 
     def obstacle(self, group: Node, target: Target) -> str | None:
-        found = schedule_for(group, target) if group.root and group.root.target == graph.MATMUL else None
+        found = schedules_for(group, target) if group.root and group.root.target in graph.MATMULS else None
         return str(found) if isinstance(found, Misaligned) else None
 
     def can_run(self, node: Node, target: Target) -> bool:
         if node.target != graph.GROUP or not (root := node.root):
             return False
         is_ours = root.target in self.roots(target, root.result.layout.device)
-        return is_ours and isinstance(schedule_for(node, target), Schedule)
+        return is_ours and isinstance(schedules_for(node, target), list)
 
     def seconds(self, node: Node, target: Target) -> float:
         return self._schedule(node, target).seconds()
+
+    def workspace(self, node: Node, target: Target) -> int:
+        schedule = self._schedule(node, target)
+        return 4 * schedule.shares * expr.example(schedule.problem.elements) * schedule.needs_workspace
 
     def generate(self, node: Node, target: Target, fallback: Callable[[], Callable[..., Any]]) -> Kernel:
         schedule = self._schedule(node, target)
         variants = shared_variants.get((schedule,), lambda: MatmulVariants(name_of(node, "fusecut_matmul"), schedule))
         return AligningKernel.of(node, variants, fallback)
 
+    def choices(self, node: Node, target: Target) -> list[dict[str, Any]]:
+        found = schedules_for(node, target)
+        assert isinstance(found, list)
+        close = (each for each in found if each.seconds() <= found[0].seconds() * (1 + target.tuning.max_timed_loss))
+        return [{attr.SCHEDULE: (each.columns, each.shares)} for each in close]
+
     def _schedule(self, node: Node, target: Target) -> Schedule:
-        schedule = schedule_for(node, target)
-        assert isinstance(schedule, Schedule)
-        return schedule
+        found = schedules_for(node, target)
+        assert isinstance(found, list)
+        return next((each for each in found if (each.columns, each.shares) == node.attrs.get(attr.SCHEDULE)), found[0])
 
 
 class MatmulVariants(Variants):
@@ -86,14 +97,17 @@ class MatmulVariants(Variants):
         self.schedule = schedule
 
     def make(self, values: Mapping[str, int], misaligned: tuple[int, ...]) -> Variant:
-        """A loop kernel folds the partial results of reductions, in a fixed order."""
+        """A loop kernel adds the shares of a split sum, or the partial results of reductions, in a fixed order."""
         schedule, (whole,), assumptions = self.schedule, self.bodies, Assumptions(values)
         generator = GENERATORS[whole.processor.generator]
         size = CLUSTER * schedule.clusters * 2 * len(schedule.problem.pairs) * MAP_BYTES
         body = replace(whole, buffers=(*whole.buffers, Layout.contiguous([size], torch.uint8, whole.device)))
-        body, *rest = split(body, epilogue.shares(schedule)) if body.reductions else [body]
+        if schedule.needs_workspace:
+            rest = [sums.adding_shares(body, schedule)]
+        else:
+            body, *rest = split(body, epilogue.shares(schedule)) if body.reductions else [body]
         stages = generator.schedule(rest, assumptions) if rest else []
-        wide = not all(map(assumptions.is_narrow, magnitudes([whole])))
+        wide = not all(map(assumptions.is_narrow, magnitudes([whole, *rest, *filter(None, [schedule.problem.gather])])))
         folds = (stage.emit(f"{self.name}_finish", generator.primitives(stage.bodies, {}, wide)) for stage in stages)
         buffers = (stages[0].bodies[0] if stages else body).buffers[len(whole.buffers) :]
         workspaces = tuple(Workspace(layout.numel, layout.dtype) for layout in buffers if layout)
@@ -101,16 +115,22 @@ class MatmulVariants(Variants):
 
     def _dispatch(self, body: Body, maps: int, wide: bool) -> Dispatch:
         schedule, problem = self.schedule, self.schedule.problem
-        kind = PIPELINES[body.processor.matmul_pipeline]
-        cores = kind.cores_type(body, wide, problem.dtype, kind.threads)
-        operands = [*(each for pair in problem.pairs for each in pair), *filter(None, [problem.summand])]
-        for buffer in (*(each.buffer for each in operands), maps):
-            layout = body.buffers[buffer]
-            assert layout is not None
-            length = cores.indices.subscript(layout.extent)
-            cores.interface.bind(buffer, stored_element(layout.dtype), length, written=buffer == maps)
+        kind, ends = PIPELINES[body.processor.matmul_pipeline], sums.Sums if schedule.writes_sums else epilogue.Epilogue
+        body = replace(body, stores=()) if schedule.needs_workspace else body
+        gathered = (
+            [Store(terms.make("use", problem.dtype, (problem.gather.stores[0].value,)))] if problem.gather else []
+        )
+        cores = kind.cores_type(replace(body, stores=(*body.stores, *gathered)), wide, problem.dtype, kind.threads)
+        for buffer in (*(each.buffer for each in problem.operands), problem.ends, maps):
+            if buffer is not None and (layout := body.buffers[buffer]):
+                length = cores.indices.subscript(layout.extent)
+                cores.interface.bind(buffer, stored_element(layout.dtype), length, written=buffer == maps)
+        if schedule.needs_workspace:
+            cores.interface.bind(
+                maps + 1, "f32", cores.indices.subscript(schedule.shares * problem.elements), written=True
+            )
         pipeline, blocks = kind(cores, schedule, maps), CLUSTER * schedule.clusters
-        ends = partial(epilogue.Epilogue, cores, schedule, body, pipeline.staging, pipeline.team)
-        cores.each_workgroup(blocks, lambda block: pipeline.run(cores.word(block), ends))
+        at_a_tile = partial(ends, cores, schedule, body, pipeline.staging, pipeline.team)
+        cores.each_workgroup(blocks, lambda block: pipeline.run(cores.word(block), at_a_tile))
         dispatch = cores.interface.dispatch(self.name, blocks, kind.threads, cores.target, 1, CLUSTER)
         return replace(dispatch, shared_bytes=schedule.shared_bytes)

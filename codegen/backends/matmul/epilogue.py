@@ -78,6 +78,9 @@ class Epilogue:
     def _row_at(self, row: Val) -> tuple[dict[str, Size], Val | None]:
         problem = self.problem
         position, valid = self._inside(row, problem.rows, ROWS * CLUSTER)
+        if problem.ends is not None:
+            position = self.indices.clamped(self.cores.position(row), problem.rows)[0]
+            valid = self.builder.compare("slt", row, self.tile.end)
         if problem.batches != 1:
             position += self.indices.named(self.tile.batch, problem.batches) * problem.rows
         return self.indices.unflatten(position, problem.row_axes), valid

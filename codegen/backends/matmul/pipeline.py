@@ -6,27 +6,44 @@ says when the teams of all the cluster's thread blocks have read it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from fusecut.codegen.backends.matmul.epilogue import Epilogue
-from fusecut.codegen.backends.matmul.problem import Operand
+from fusecut.codegen.backends.matmul.order import order_of
+from fusecut.codegen.backends.matmul.problem import PIECE, Operand, Problem
 from fusecut.codegen.backends.matmul.schedule import BARRIER_BYTES, CLUSTER, ROWS, TEAMS, Schedule, Tile
 from fusecut.codegen.kernel.builder import Val
+from fusecut.codegen.kernel.cuda_math import CudaArithmetic
 from fusecut.codegen.kernel.cuda_threads import WARP
-from fusecut.codegen.tiles.cores import PANEL_BYTES, PANEL_COLUMNS, ROW_BYTES, TILE, TILE_ALIGNMENT, WARPGROUP
+from fusecut.codegen.kernel.emitter import Emitter
+from fusecut.codegen.tiles.cores import (
+    PANEL_BYTES,
+    PANEL_COLUMNS,
+    ROW_BYTES,
+    TILE,
+    TILE_ALIGNMENT,
+    WARPGROUP,
+    TensorCores,
+)
 from fusecut.codegen.tiles.staging import STAGING_BYTES
 from fusecut.codegen.tiles.tma import MAP_BYTES, Tma
-from fusecut.dialects.ir import expr
+from fusecut.dialects.ir.expr import Size
 
 # The terms of the sum in a stage.
 DEPTH = PANEL_COLUMNS
 # A multiprocessor has 512 for each thread of a warpgroup.
 _TEAM_REGISTERS, _LOADER_REGISTERS = 232, 40
+_GATHERED_AT_ONCE = WARPGROUP // PIECE
+
+
+class _ExactTma(Tma):
+    # An epilogue gives the bits that a loop kernel would.
+    arithmetic_type = CudaArithmetic
 
 
 class Pipeline:
-    cores_type = Tma
+    cores_type = _ExactTma
     threads = (TEAMS + 1) * WARPGROUP
 
     def __init__(self, cores: Tma, schedule: Schedule, maps: int) -> None:
@@ -36,20 +53,17 @@ class Pipeline:
         self.base = cores.shared_base(schedule.shared_bytes - TILE_ALIGNMENT)
         self.staging = b.arith("addi", self.base, schedule.stages * schedule.stage_bytes)
         self.team = cores.warpgroup()
-        self.steps = [expr.ceildiv(left.depth, DEPTH) for left, _ in self.pairs]
+        self.steps, self.gathers = schedule.steps, schedule.problem.gather is not None
 
     def run(self, block: Val, ends: Callable[[Tile], Epilogue]) -> None:
         b, cores, schedule = self.builder, self.cores, self.schedule
-        self.block, self.rank, cluster = block, b.arith("remui", block, CLUSTER), b.arith("divui", block, CLUSTER)
-        clusters = cores.word(schedule.clusters)
-        turns = b.arith("divui", b.arith("subi", cores.word(schedule.tiles + schedule.clusters - 1), cluster), clusters)
+        order = order_of(cores, schedule, block)
+        self.block, self.rank, self.member = block, order.rank, b.arith("remui", cores.number, WARPGROUP)
 
         def each_tile(first: Val, step: int, visit: Callable[[Tile, Val], None]) -> None:
-            def take(turn: Val, _: list[Val]) -> None:
-                tile = schedule.tile(cores, b.arith("addi", b.arith("muli", turn, clusters), cluster), self.rank)
-                visit(tile, b.arith("muli", turn, cores.word(sum(self.steps))))
-
-            b.loop((first, turns, cores.word(step)), [], take)
+            order.each_tile(
+                first, step, lambda tile, turn: visit(tile, b.arith("muli", turn, cores.word(sum(self.steps))))
+            )
 
         def as_team() -> list[Val]:
             cores.set_registers(_TEAM_REGISTERS, more=True)
@@ -61,7 +75,8 @@ class Pipeline:
 
         def as_loader() -> list[Val]:
             cores.set_registers(_LOADER_REGISTERS, more=False)
-            b.when(b.compare("eq", cores.number, TEAMS * WARPGROUP), lambda: each_tile(cores.word(0), 1, self._load))
+            loads = None if self.gathers else b.compare("eq", self.member, 0)
+            b.when(loads, lambda: each_tile(cores.word(0), 1, self._load))
             return []
 
         b.when(b.compare("eq", cores.number, 0), self._make_barriers)
@@ -90,7 +105,8 @@ class Pipeline:
     def _make_barriers(self) -> None:
         readers = CLUSTER * (1 if self.schedule.in_turns else TEAMS)
         counts = map(self.cores.word, range(self.schedule.stages))
-        self.cores.make_barriers([pair for n in counts for pair in ((self._full(n), 1), (self._empty(n), readers))])
+        writers = 1 + WARPGROUP * self.gathers
+        self.cores.make_barriers([x for n in counts for x in ((self._full(n), writers), (self._empty(n), readers))])
 
     def _map(self, pair: int, side: int) -> Val:
         number = (self.cores.position(self.block) * len(self.pairs) + pair) * 2 + side
@@ -108,7 +124,7 @@ class Pipeline:
                     sizes[2], strides[2] = 1, strides[1]
                 start = self.cores.address(factor.buffer, factor.offset)
                 made.append((self._map(number, side), start, sizes, strides[1:], box[factor.is_transposed]))
-        self.cores.make_maps(self.staging, made)
+        self.cores.make_maps(self.staging, made[self.gathers :])
 
     def _load(self, tile: Tile, first: Val) -> None:
         b, cores, schedule = self.builder, self.cores, self.schedule
@@ -120,12 +136,10 @@ class Pipeline:
             at = [index[dim] for dim in _order(factor)]
             cores.copy_box(to, self._map(pair, side), at, self._full(count), CLUSTER if side else 1)
 
-        def step(pair: int, first: Val, number: Val, _: list[Val]) -> None:
-            (left, right), count = self.pairs[pair], b.arith("addi", first, number)
-            depth = b.arith("muli", number, DEPTH)
-            cores.wait(self._empty(count), b.arith("addi", self._round(count), 1))
-            cores.expect(self._full(count), schedule.stage_bytes)
-            for row in range(0, ROWS, TILE if left.is_transposed else ROWS):
+        def copy_boxes(pair: int, count: Val, depth: Val) -> None:
+            left, right = self.pairs[pair]
+            cores.expect(self._full(count), schedule.stage_bytes - self.gathers * ROWS * ROW_BYTES)
+            for row in () if self.gathers else range(0, ROWS, TILE if left.is_transposed else ROWS):
                 copy(pair, 0, count, row * ROW_BYTES, b.arith("addi", tile.row, row), depth)
             if right.is_transposed:
                 own = b.arith("muli", self.rank, DEPTH // CLUSTER)
@@ -139,18 +153,43 @@ class Pipeline:
                 )
                 copy(pair, 1, count, b.arith("muli", self.rank, half * ROW_BYTES), column, depth)
 
+        def step(pair: int, first: Val, number: Val, _: list[Val]) -> None:
+            count, before = b.arith("addi", first, number), b.arith("muli", tile.share, cores.word(self.steps[pair]))
+            depth = b.arith("muli", b.arith("addi", before, number), DEPTH)
+            cores.wait(self._empty(count), b.arith("addi", self._round(count), 1))
+            b.when(b.compare("eq", self.member, 0) if starts else None, partial(copy_boxes, pair, count, depth))
+            if starts:
+                self._copy_rows(starts, count, depth)
+
+        own = (b.arith("addi", tile.row, self._gathered_row(row)) for row in range(0, ROWS, _GATHERED_AT_ONCE))
+        starts = [start_of_row(cores, schedule.problem, row) for row in own] if self.gathers else []
         for pair, steps in enumerate(self.steps):
             b.loop((cores.word(0), cores.word(steps), cores.word(1)), [], partial(step, pair, first))
             first = b.arith("addi", first, cores.word(steps))
+
+    def _gathered_row(self, first: int) -> Val:
+        return self.builder.arith("addi", self.builder.arith("divui", self.member, PIECE), first)
+
+    def _copy_rows(self, starts: Sequence[Size], count: Val, depth: Val) -> None:
+        """The copy engine picks no rows, so eight of the loader's threads copy each, in its swizzle."""
+        b, cores, left = self.builder, self.cores, self.pairs[0][0]
+        piece, row = b.arith("remui", self.member, PIECE), self._gathered_row(0)
+        swizzled = b.arith("muli", b.arith("andi", b.arith("xori", piece, row), 7), 16)
+        to = b.arith("addi", self._stage(count), b.arith("addi", b.arith("muli", row, ROW_BYTES), swizzled))
+        column = b.arith("addi", depth, b.arith("muli", piece, PIECE))
+        is_inside = b.compare("slt", column, cores.word(left.depth))
+        for number, start in enumerate(starts):
+            place = b.arith("addi", to, number * _GATHERED_AT_ONCE * ROW_BYTES)
+            cores.copy(place, left.buffer, start + cores.position(column), 16, is_inside)
+        cores.arrive_after_copies(self._full(count))
 
     def _pass_turn(self) -> None:
         self.cores.meet_team(self.builder.arith("subi", TEAMS, self.team), TEAMS * WARPGROUP, waits=False)
 
     def _release(self, count: Val) -> None:
-        member = self.builder.arith("remui", self.cores.number, WARPGROUP)
-        self.builder.when(
-            self.builder.compare("ult", member, CLUSTER), lambda: self.cores.arrive(self._empty(count), member)
-        )
+        b = self.builder
+        member = b.arith("remui", self.cores.number, WARPGROUP)
+        b.when(b.compare("ult", member, CLUSTER), lambda: self.cores.arrive(self._empty(count), member))
 
     def _take(self, ends: Callable[[Tile], Epilogue], tile: Tile, first: Val) -> None:
         b, cores, schedule = self.builder, self.cores, self.schedule
@@ -158,25 +197,39 @@ class Pipeline:
 
         def step(pair: int, count: Val, sums: list[Val]) -> list[Val]:
             cores.wait(self._full(count), self._round(count))
+            if self.gathers:
+                cores.show_copies()
             left, right = (b.arith("addi", self._stage(count), offset) for offset in (own, ROWS * ROW_BYTES))
             sums = cores.start_dots(
                 sums, schedule.slabs, left, right, [each.is_transposed for each in self.pairs[pair]]
             )
             cores.await_dots(1)
-            b.when(b.compare("ne", count, first), lambda: self._release(b.arith("subi", count, 1)))
+            if count is not first:
+                self._release(b.arith("subi", count, 1))
             return sums
 
         sums, stop = [value for slab in ends(tile).begin() for value in slab], first
         if schedule.in_turns:
             cores.meet_team(b.arith("addi", self.team, 1), TEAMS * WARPGROUP, waits=True)
+        sums = step(0, first, sums)  # inside the loop, the sums' first values would make the assembler serialize it
         for pair, steps in enumerate(self.steps):
-            start, stop = stop, b.arith("addi", stop, cores.word(steps))
+            start, stop = b.arith("addi", stop, int(not pair)), b.arith("addi", stop, cores.word(steps))
             sums = b.loop((start, stop, cores.word(1)), sums, partial(step, pair))
         if schedule.in_turns:
             self._pass_turn()
         sums, count = cores.await_dots(0, sums), schedule.columns // 2
         self._release(b.arith("subi", stop, 1))
         ends(tile).finish([sums[start : start + count] for start in range(0, len(sums), count)])
+
+
+def start_of_row(cores: TensorCores, problem: Problem, row: Val) -> Size:
+    """Where a row of a gathered left factor lies. Past the last row, it is the last one's."""
+    assert problem.gather
+    *outer, column = problem.gather.axes
+    position = cores.indices.clamped(cores.position(row), problem.rows)[0]
+    point = cores.indices.unflatten(position, {axis: problem.gather.axes[axis] for axis in outer})
+    start = Emitter(cores, problem.gather).offset(problem.gather.stores[0].value, point | {column: 0})
+    return cores.indices.named(cores.indices.value(start), 1 << 62)
 
 
 def _order(factor: Operand) -> tuple[int, ...]:

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import torch
 
 from fusecut.codegen.kernel.emitter import CHECKS, shift_of
+from fusecut.codegen.kernel.memory import known_factor
 from fusecut.dialects.dtypes import HALVES
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Graph, Node, Value
+from fusecut.dialects.ir.layout import dense_strides
 from fusecut.dialects.loops import lowering
 from fusecut.dialects.loops.body import Body, Level
 from fusecut.dialects.loops.elements import Unfusable
@@ -62,6 +64,34 @@ class Problem:
     # What the body reads of the result at one point. With two, as in SwiGLU, runs of `apart` columns alternate.
     parts: tuple[Term, ...]
     apart: Size
+    # The buffer that says where each group of rows ends, if each has a right factor of its own.
+    ends: int | None = None
+    # What would write the first left factor, if its rows are picked from elsewhere.
+    gather: Body | None = None
+
+    @property
+    def operands(self) -> list[Operand]:
+        return [*(each for pair in self.pairs for each in pair), *filter(None, [self.summand])]
+
+    @property
+    def groups(self) -> Size:
+        return self.pairs[0][1].sizes[0]
+
+    @property
+    def elements(self) -> Size:
+        return self.batches * self.rows * self.columns
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether the result is in float32."""
+        return self.parts[0].dtype != self.dtype
+
+    @property
+    def copy(self) -> int | None:
+        """The buffer that gets the result as it is, if the body does nothing else."""
+        (store, *others), part = self.body.stores, self.parts[0]
+        is_copy = not others and store.value is part and store.address.offset == part.data.offset
+        return store.address.buffer if is_copy else None
 
     @property
     def batches(self) -> Size:
@@ -83,32 +113,71 @@ class Problem:
 
 def describe(group: Graph, target: Target) -> Problem:
     """Raises Unfusable."""
-    matmuls = [node for node in group.nodes if node.target == graph.MATMUL]
-    result, summand = matmuls[-1].result, matmuls[0].args[2]
+    matmuls = [node for node in group.nodes if node.target in graph.MATMULS]
+    result, dtype = matmuls[-1].result, matmuls[0].args[0].layout.dtype
+    ends, summand = _ends(matmuls[-1]), matmuls[0].args[2] if matmuls[0].target == graph.MATMUL else None
     if any(later.args[2] is not node.result or node.result in group.outputs for node, later in pairwise(matmuls)):
         raise Unfusable("its matmuls are not one sum")
-    factors = [factor for node in matmuls for factor in node.args[:2]]
-    given = [*factors, *([summand] if summand else [])]
-    if result.layout.dtype not in HALVES or any(each.layout.dtype != result.layout.dtype for each in given):
+    given = [*(factor for node in matmuls for factor in node.args[:2]), *filter(None, [summand])]
+    if dtype not in HALVES or any(each.layout.dtype != dtype for each in given):
         raise Unfusable("it is not in half precision")
-    if any(each.root.node for each in given) or not result.layout.is_contiguous:
+    gather = _gather(group, given[0], target) if given[0].root.node and len(matmuls) == 1 else None
+    if (
+        any(each.root.node for each in (*given[bool(gather) :], *filter(None, [ends])))
+        or not result.layout.is_contiguous
+    ):
         raise Unfusable("it reads what its own kernel computes")
-    pairs = tuple((_factor(group, node.args[0], False), _factor(group, node.args[1], True)) for node in matmuls)
+    pairs = tuple((_factor(group, node.args[0], False, gather), _factor(group, node.args[1], True)) for node in matmuls)
     body = _with_rows(_epilogue(group, result, target), result.layout.sizes[-1])
     rows, columns, parts, apart = _arrangement(body, expr.product(result.layout.sizes[:-1]), result.layout.sizes[-1])
     _check(body, rows, columns)
-    return Problem(result.layout.dtype, pairs, summand and _operand(group, summand), body, rows, columns, parts, apart)
+    found = Problem(dtype, pairs, summand and _operand(group, summand), body, rows, columns, parts, apart)
+    if ends and (found.is_wide or (body.reductions and not found.reduces_rows)):
+        raise Unfusable("its epilogue needs more than one tile at a time")
+    return replace(found, ends=group.args.index(ends.root) if ends else None, gather=gather)
 
 
-def _operand(group: Graph, value: Value) -> Operand:
-    layout = value.layout
+def _ends(node: Node) -> Value | None:
+    """Those of a grouped matmul's rows. The library keeps the forms in which they divide its terms or its columns."""
+    if node.target == graph.MATMUL:
+        return None
+    (left, right, ends), groups = node.args[:3], node.args[1].layout.sizes[0]
+    if (left.layout.rank, right.layout.rank) != (2, 3) or node.arg("bias") or not expr.at_most(1, groups):
+        raise Unfusable("its groups are not groups of rows")
+    if ends.offset != 0 or ends.layout.strides != (1,) or ends.layout.dtype != torch.int32:
+        raise Unfusable("the ends of its groups lie apart")
+    return ends
+
+
+def _gather(group: Graph, left: Value, target: Target) -> Body:
+    """Checks that each of the factor's rows is a copy of aligned elements that lie side by side."""
+    assert left.root.node
+    needed = graph.producers([left.root.node])
+    if any(each.node in needed for each in group.outputs) or left.layout.rank != 2 or not left.layout.is_contiguous:
+        raise Unfusable("it reads what its own kernel computes")
+    (body,) = lowering.lower(Graph(group.args, [node for node in group.nodes if node in needed], [left.root]), target)
+    (store, *others), (*_, column) = body.stores, body.axes or [""]
+    load, position = store.value, expr.dot(list(map(expr.symbol, body.axes)), dense_strides(list(body.axes.values())))
+    if others or body.reduced or load.op != "load" or store.combine or store.address.offset != position + left.offset:
+        raise Unfusable("it reads what its own kernel computes")
+    start = load.data.offset - expr.symbol(column)
+    is_whole = body.axes[column] == left.layout.sizes[1] and body.rows == left.layout.numel
+    indices = (term for term in terms.reachable(load.args) if isinstance(term.data, terms.Address))
+    varies = column in expr.symbols(start, *(term.data.offset for term in indices))
+    if not is_whole or varies or known_factor(start) % PIECE:
+        raise Unfusable("it reads what its own kernel computes")
+    return body
+
+
+def _operand(group: Graph, value: Value, gather: Body | None = None) -> Operand:
+    layout, buffer = value.layout, gather.stores[0].value.data.buffer if gather else group.args.index(value.root)
     sizes, missing = layout.sizes, 3 - layout.rank
     strides = tuple(0 if size == 1 else stride for size, stride in zip(sizes, layout.strides))
-    return Operand(group.args.index(value.root), value.offset, (1,) * missing + sizes, (0,) * missing + strides)
+    return Operand(buffer, value.offset, (1,) * missing + sizes, (0,) * missing + strides)
 
 
-def _factor(group: Graph, value: Value, is_right: bool) -> Operand:
-    found = _operand(group, value)
+def _factor(group: Graph, value: Value, is_right: bool, gather: Body | None = None) -> Operand:
+    found = _operand(group, value, gather)
     if is_right:
         sizes, strides = ((each[0], each[2], each[1]) for each in (found.sizes, found.strides))
         found = found._replace(sizes=sizes, strides=strides)
@@ -126,7 +195,7 @@ def _epilogue(group: Graph, result: Value, target: Target) -> Body:
     mapping = {result: (stand_in := result.twin())}
     others = (each.node for each in group.outputs if each.node and each is not result)
     needed = graph.producers(others, through=lambda node: node is not result.node)
-    if any(node.target == graph.MATMUL for node in needed):
+    if any(node.target in graph.MATMULS for node in needed):
         raise Unfusable("its epilogue reads a part of the sum")
     nodes = [node.copy(mapping) for node in group.nodes if node in needed]
     if result in group.outputs:

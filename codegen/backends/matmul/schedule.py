@@ -1,4 +1,4 @@
-"""How a matmul is cut into tiles, in which order thread blocks take those, and how long that takes."""
+"""How a matmul is cut into tiles, and how long those take."""
 
 from __future__ import annotations
 
@@ -31,6 +31,9 @@ class Tile(NamedTuple):
     # Its number among the tiles that lie above one another, in all batches, and among those side by side.
     down: Val
     across: Val
+    # Which share of the terms it sums, and the row at which its matrix or its group ends.
+    share: Val
+    end: Val
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,22 @@ class Schedule:
     columns: int
     # Whether the teams take whole tiles in turn, so that one's epilogue runs while the other multiplies.
     in_turns: bool
+    # Into how many shares the terms of each sum are split. A second launch adds those, and runs the epilogue.
+    shares: int = 1
+
+    @property
+    def writes_sums(self) -> bool:
+        """Whether the sums leave the kernel in float32, as they are."""
+        return self.shares > 1 or self.problem.is_wide
+
+    @property
+    def needs_workspace(self) -> bool:
+        return self.shares > 1 or (self.problem.is_wide and self.problem.copy is None)
+
+    @property
+    def steps(self) -> list[Size]:
+        """The stages that a tile takes of each pair of factors."""
+        return [expr.ceildiv(left.depth, PANEL_COLUMNS * self.shares) for left, _ in self.problem.pairs]
 
     @property
     def slabs(self) -> int:
@@ -72,8 +91,10 @@ class Schedule:
     @property
     def is_possible(self) -> bool:
         problem, parts = self.problem, len(self.problem.parts)
-        if parts == 1:
-            return True
+        if self.shares > 1 and (problem.summand or len(problem.pairs) > 1 or problem.ends is not None):
+            return False
+        if parts == 1 or self.writes_sums:
+            return parts == 1
         if self.run < self.width:
             return self.width % self.run == 0
         is_in_step = problem.apart * parts == problem.columns or expr.exact_div(problem.apart, self.width) is not None
@@ -87,24 +108,13 @@ class Schedule:
 
     @property
     def tiles(self) -> Size:
-        return self.problem.batches * expr.product(self.grid)
+        """Groups of rows have up to one more row of tiles each."""
+        (down, across), problem = self.grid, self.problem
+        return self.shares * problem.batches * (down if problem.ends is None else down + problem.groups - 1) * across
 
     @property
     def clusters(self) -> Size:
         return expr.minimum(self.tiles, self.problem.body.processor.multiprocessors // CLUSTER)
-
-    def tile(self, cores: TensorCores, number: Val, rank: Val) -> Tile:
-        """Clusters walk down a band of tiles before they move right, so that their operands meet in L2."""
-        b, band = cores.builder, self.problem.body.tuning.matmul_band
-        down, across = map(cores.word, self.grid)
-        batch, number = (b.arith(op, number, cores.word(expr.product(self.grid))) for op in ("divui", "remui"))
-        top, rest = (b.arith(op, number, b.arith("muli", across, band)) for op in ("divui", "remui"))
-        top = b.arith("muli", top, band)
-        height = b.arith("minui", b.arith("subi", down, top), band)
-        row = b.arith("addi", b.arith("muli", b.arith("addi", top, b.arith("remui", rest, height)), CLUSTER), rank)
-        column, above = b.arith("divui", rest, height), b.arith("muli", b.arith("muli", batch, down), CLUSTER)
-        corner = b.arith("muli", row, ROWS), b.arith("muli", column, self.width)
-        return Tile(batch, *corner, b.arith("addi", above, row), column)
 
     def place_of(self, part: int, position: int) -> int:
         """Where in a tile the column lies that a part has at one of its positions."""
@@ -121,28 +131,48 @@ class Schedule:
 
     def seconds(self) -> float:
         problem, body = self.problem, self.problem.body
-        processor, tuning = body.processor, body.tuning
-        depth = sum(-(-expr.example(left.depth) // PANEL_COLUMNS) * PANEL_COLUMNS for left, _ in problem.pairs)
+        processor, tuning, elements = body.processor, body.tuning, max(expr.example(problem.elements), 1)
         rate = processor.matrix_rate * tuning.tile_rate / processor.multiprocessors
-        waves = expr.example(self.tiles) / (processor.multiprocessors // CLUSTER)
-        # Where sizes vary, the last wave is half full in the mean.
-        waves = math.ceil(waves) if isinstance(self.tiles, int) else max(waves + 0.5, 1)
-        multiplying = 2 * ROWS * (self.columns + tuning.tile_overhead_columns) * depth / rate
-        elements = max(expr.example(problem.batches * problem.rows * problem.columns), 1)
-        finishing = cost.instructions(body, tuning.epilogue_call_slowdown) / elements * ROWS * self.columns
-        finishing *= tuning.epilogue_slowdown * processor.multiprocessors / processor.scalar_rate
+        rate /= tuning.gathered_rows_slowdown if problem.gather else 1
+        multiplying = 2 * ROWS * (self.columns + tuning.tile_overhead_columns) * PANEL_COLUMNS / rate
+        multiplying *= expr.example(sum(self.steps))
+        waves = self._waves()
+        each = 2 if self.writes_sums else cost.instructions(body, tuning.epilogue_call_slowdown) / elements
+        finishing = (
+            each * ROWS * self.columns * tuning.epilogue_slowdown * processor.multiprocessors / processor.scalar_rate
+        )
         busy = waves * max(multiplying, finishing) + finishing if self.in_turns else waves * (multiplying + finishing)
-        operands = [*(each for pair in problem.pairs for each in pair), *filter(None, [problem.summand])]
-        read = sum(expr.example(expr.product(n for n, step in zip(x.sizes, x.strides) if step != 0)) for x in operands)
-        moving = (
-            read * problem.dtype.itemsize + tuning.epilogue_slowdown * cost.traffic(body)
-        ) / processor.bytes_per_second
-        launches = 1 + bool(body.reductions)
-        return launches * processor.launch_seconds + tuning.tile_ramp_seconds + max(busy, moving)
+        read = sum(
+            expr.example(expr.product(n for n, step in zip(x.sizes, x.strides) if step != 0)) for x in problem.operands
+        )
+        written = 0 if self.needs_workspace else tuning.epilogue_slowdown * cost.traffic(body)
+        moving = (read * problem.dtype.itemsize + written) / processor.bytes_per_second
+        after = processor.launch_seconds * bool(body.reductions)
+        if self.needs_workspace:
+            after += (
+                cost.kernel_seconds(body)
+                + 8 * self.shares * elements / processor.bytes_per_second / tuning.cached_speedup
+            )
+        return processor.launch_seconds + tuning.tile_ramp_seconds + max(busy, moving) + after
+
+    def _waves(self) -> float:
+        """Where sizes vary, the last wave is half full in the mean, and so are a group's last tiles."""
+        tiles, at_once = expr.example(self.tiles), self.problem.body.processor.multiprocessors // CLUSTER
+        if self.problem.ends is not None:
+            return max((tiles + expr.example(expr.product(self.grid))) / 2 / at_once + 0.5, 1)
+        return math.ceil(tiles / at_once) if isinstance(self.tiles, int) else max(tiles / at_once + 0.5, 1)
+
+
+def scheduled(problem: Problem, columns: int, shares: int) -> Schedule:
+    """A team's registers hold the sums of 128 rows by up to 192 columns. With one wave, no epilogue can be hidden."""
+    return Schedule(problem, columns, columns <= 192 and shares == 1, shares)
 
 
 def candidates(problem: Problem) -> Iterator[Schedule]:
-    """A team's registers hold the sums of 128 rows by up to 192 columns."""
-    for columns in problem.body.tuning.tile_columns:
-        if (schedule := Schedule(problem, columns, in_turns=columns <= 192)).is_possible:
-            yield schedule
+    """For each width, the sums whole and in the best number of shares."""
+    tuning = problem.body.tuning
+    most = min(tuning.max_sum_shares, expr.example(problem.pairs[0][0].depth) // tuning.min_share_terms)
+    for columns in tuning.tile_columns:
+        whole, *split = (scheduled(problem, columns, shares) for shares in range(1, max(most, 1) + 1))
+        best = min((each for each in split if each.is_possible), key=Schedule.seconds, default=None)
+        yield from (each for each in (whole, best) if each and each.is_possible)
