@@ -1,7 +1,7 @@
 """`fusecut.live_rows %flags, size`: the tables with which the flagged rows are gathered and put back.
 
 It gives the row in each of `size` places, whether that place only repeats the last flagged row, and the place of each
-of all rows. At least one row is flagged, and at most `size`.
+of all rows. With no flagged row, or more than `size`, the tables are of no use but stay within bounds.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from fusecut.dialects.custom_ops import define
 
 def _tables(flags: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:
     ranks, wanted = flags.cumsum(0), torch.arange(1, size + 1, device=flags.device)
-    return torch.searchsorted(ranks, wanted.minimum(ranks[-1])), wanted > ranks[-1], (ranks - 1).clamp_min_(0)
+    return torch.searchsorted(ranks, wanted.minimum(ranks[-1])), wanted > ranks[-1], (ranks - 1).clamp_(0, size - 1)
 
 
 def _empty_tables(flags: Tensor, size: int) -> tuple[Tensor, Tensor, Tensor]:

@@ -17,9 +17,9 @@ class Tuning:
     # --- The time of library calls: `jobs` ---
     # Beyond its launch, a matmul spends about this long filling and draining its pipeline. An estimate.
     matmul_ramp_seconds: float = 1.5e-6
-    # A result of fewer tiles than the GPU has multiprocessors is split along the sum, at up to this cost. An estimate.
+    # A result of fewer tiles than the GPU has multiprocessors is split along the sum, at up to this cost.
     matmul_tile: int = 128
-    matmul_split_slowdown: float = 0.5
+    matmul_split_slowdown: float = 0.35
     # GPT-2 spent 4.5 ms in a misaligned kernel for a head whose three matmuls take 1.1 ms each when aligned.
     misaligned_slowdown: float = 3.0
     # Rates relative to a half-precision matmul.
@@ -45,7 +45,7 @@ class Tuning:
     # A group gets a root only for this share of its time, which covers the error of the estimates.
     min_root_gain: float = 0.03
     # A matmul without an epilogue needs more, since its kernel must be compiled and cannot add to a `.grad`.
-    min_lone_gain: float = 1e9
+    min_lone_gain: float = 0.1
     # `autotune` times the groups that are expected to lose at most this share, and takes those that gain this share.
     max_timed_loss: float = 0.25
     min_timed_gain: float = 0.02
@@ -53,8 +53,8 @@ class Tuning:
     # A sum is split into at most this many shares, of at least this many terms.
     max_sum_shares: int = 16
     min_share_terms: int = 512
-    # The shares stay in L2, and move this many times as fast as through memory.
-    cached_speedup: float = 1.6
+    # Writing and adding the shares takes this many times as long as their bytes do in a copy.
+    shares_slowdown: float = 1.3
     # Rows that threads gather take this many times as long to multiply as those that TMA loads.
     gathered_rows_slowdown: float = 1.05
     # Each matmul of a sum has a main loop of its own in the kernel.
@@ -68,7 +68,6 @@ class Tuning:
     # Merging keeps the operands of all members alive at once. They may have this much side by side, and one above the
     # other no more than `row_chunk_bytes`, or the chunks of logits would be joined again.
     max_merged_bytes: int = 512 * MIB
-    max_stacked_bytes: int = 256 * MIB
     # A matmul that is this many times narrower than the widest of its group is merged only with its like.
     thin_matmul_ratio: int = 16
     # The matrix that takes a constant factor is at least this many times smaller than the one that loses it.
@@ -89,6 +88,8 @@ class Tuning:
     # No chunk of columns is smaller, so that its matmuls fill a GPU.
     column_chunk_bytes: int = 160 * MIB
     max_column_chunks: int = 6
+    # Where no plan meets a budget, chunks of both kinds become this many times smaller, while that helps.
+    chunk_shrink: int = 4
     # An output layer widens at least this much. An MLP does not, and its partial results would be as large as a chunk.
     min_output_widening: int = 12
     # A matmul that widens more than this is no MLP's, and a smaller result is not worth cutting up.
@@ -139,6 +140,8 @@ class Tuning:
     # A thread of a depthwise convolution holds a row of the window, and a run of one of these lengths, in registers.
     max_depthwise_columns: int = 9
     depthwise_runs: tuple[int, ...] = (8, 7, 6)
+    # With its loads and conversions, a product takes about this many instructions.
+    instructions_per_tap: float = 2.0
     # The threads on each multiprocessor among which its weight's gradient is divided.
     depthwise_threads: int = 512
     # A scatter becomes a gather only if that reads at most this many times as many elements.
@@ -234,6 +237,8 @@ class Tuning:
     min_scores_for_a_wait: int = 1 << 27
     # With fewer thread blocks for each multiprocessor, the heads of a group each get blocks of their own in backward.
     blocks_to_fill: int = 4
+    # From this size on, the scores' gradient is not stored for a bias that samples share, but added up with atomics.
+    min_summed_score_bytes: int = 128 * MIB
     # A score function of more terms needs its registers.
     max_light_terms: int = 64
     # On Hopper, attention of this many queries and keys is loaded through TMA, if so many stages fit.
@@ -272,6 +277,10 @@ class Tuning:
     worthwhile_share: float = 0.5
     # A new plan for larger sizes leaves this much room in those that have grown, so that few plans are made.
     replanning_room: float = 1.25
+    # Until a backward shows how many calls share a budget, they keep their usual plans only within this share of it.
+    unplanned_budget_share: float = 0.125
+    # A graph that keeps less of the budget gets no second plan.
+    min_lean_share: float = 0.01
     # A smaller value is not worth the calls that a copy to host memory takes.
     min_offloaded_bytes: int = MIB
     # Where the link cannot keep up, the device waits, so that copies hold no more than this many of the largest value.

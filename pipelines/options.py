@@ -13,6 +13,7 @@ from typing import Any
 _UNITS = {"": 1, "b": 1}
 _UNITS |= {f"{prefix}b": 1000**power for power, prefix in enumerate("kmgt", 1)}
 _UNITS |= {f"{prefix}ib": 1024**power for power, prefix in enumerate("kmgt", 1)}
+_PRIVATE = ("without", "saves_least")
 _LARGEST = (1 << 63) - 1
 # What each of `torch.compile`'s modes asks for. fusecut chooses CUDA graphs by itself.
 _MODES: dict[str | None, dict[str, Any]] = {mode: {} for mode in (None, "default", "reduce-overhead")}
@@ -76,6 +77,8 @@ class Options:
     autotune: bool = False
     # Not for users: a rewrite or pass to leave out, with which `verify` looks for the cause of a difference.
     without: tuple[str, ...] = ()
+    # Nor this: save as little as possible, for the sake of other calls under the same budget.
+    saves_least: bool = False
 
     @staticmethod
     def of(**given: Any) -> Options:
@@ -96,13 +99,17 @@ class Options:
 
     def as_attributes(self) -> dict[str, Any]:
         """The form in which a module holds them."""
-        fields = dataclasses.asdict(self) | {"without": " ".join(self.without) or None}
+        fields = dataclasses.asdict(self) | {
+            "without": " ".join(self.without) or None,
+            "saves_least": self.saves_least or None,
+        }
         return {name: value for name, value in fields.items() if value is not None}
 
     @staticmethod
     def from_attributes(attributes: Mapping[str, Any]) -> Options:
-        public = {name: value for name, value in attributes.items() if name != "without"}
-        return dataclasses.replace(Options.of(**public), without=tuple(attributes.get("without", "").split()))
+        public = {name: value for name, value in attributes.items() if name not in _PRIVATE}
+        without, saves_least = tuple(attributes.get("without", "").split()), attributes.get("saves_least", False)
+        return dataclasses.replace(Options.of(**public), without=without, saves_least=saves_least)
 
 
-PUBLIC = {field.name: field for field in dataclasses.fields(Options) if field.name != "without"}
+PUBLIC = {field.name: field for field in dataclasses.fields(Options) if field.name not in _PRIVATE}

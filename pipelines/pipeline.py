@@ -54,6 +54,7 @@ from fusecut.pipelines.passes import (
     simplify,
     slim_gradients,
     split_biases,
+    straighten,
     thread_rng,
 )
 from fusecut.pipelines.tiling import tile
@@ -78,6 +79,7 @@ _IN_ORDER = (
     lower_depthwise,  # this and the next two once the layouts are settled
     lower_pooling,
     slim_gradients,
+    straighten,
     lower_matvecs,
     scale_matmuls,
     merge_matmuls,

@@ -64,10 +64,12 @@ class EmulatedPipeline:
         cores, b = self.cores, self.cores.builder
         index = cores.position(tile.batch), cores.position(across, factor.sizes[1]), depth
         offset = factor.offset + sum(position * stride for position, stride in zip(index, factor.strides))
-        if (problem := self.schedule.problem).gather and factor is problem.pairs[0][0]:
-            offset = start_of_row(cores, problem, across) + depth
-        value = cores.memory.read(cores.interface.memory(factor.buffer), offset)
         is_inside = b.compare("slt", across, cores.word(factor.sizes[1]))
+        if (problem := self.schedule.problem).gather and factor is problem.pairs[0][0]:
+            start = start_of_row(cores, problem, across)
+            is_inside = b.both(is_inside, b.compare("sge", start, 0))
+            offset = cores.position(b.arith("maxsi", start, 0)) + depth
+        value = cores.memory.read(cores.interface.memory(factor.buffer), offset)
         return b.select(is_inside, cores.arithmetic.cast(value, cores.dtype, torch.float32), 0.0)
 
     def multiply(self, tile, slab, sums):

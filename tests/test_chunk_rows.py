@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 import fusecut
 from fusecut.dialects.ir import expr
-from fusecut.dialects.target import tuned
 from sweeps.forcing import every_rewrite
 from tests.support import assert_same_call, check, noise, observing
 
@@ -15,7 +14,7 @@ CLASSES = 70
 
 @pytest.fixture(autouse=True)
 def small_chunks(tune):
-    tune(row_chunk_bytes=3000, max_stacked_bytes=3000)
+    tune(row_chunk_bytes=3000)
 
 
 def arguments(device, dtype=torch.float32, length=13):
@@ -131,7 +130,7 @@ def test_under_autocast(dtype, device):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_chunks_are_not_merged_again(dtype):
-    with every_rewrite(chunk_bytes=3000), tuned(max_stacked_bytes=3000):
+    with every_rewrite(chunk_bytes=3000):
         assert is_chunked(check(torch.autocast("cpu", dtype)(CHUNKED["soft cap"]), arguments("cpu"), tolerance=1e-2))
 
 
@@ -205,7 +204,7 @@ def test_the_reason_for_whole_logits(device):
 def test_the_logits_are_never_whole(name, tune):
     """With the GPU's passes, which like to merge matmuls and kernels, and with every limit scaled down."""
     whole = 2 * 1024 * CLASSES * 4
-    tune(max_bytes_delayed=whole // 32, max_bundle_bytes=whole // 64, max_stacked_bytes=whole // 16)
+    tune(max_bytes_delayed=whole // 32, max_bundle_bytes=whole // 64)
     with every_rewrite(whole // 16):
         report = fusecut.explain(CHUNKED[name], *arguments("cpu", length=1024)())
     assert report.graphs[0].peak_bytes < whole * 0.8

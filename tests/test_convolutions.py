@@ -88,6 +88,9 @@ DEPTHWISE = {
     "uneven": ((3, 12, 5, 11), (2, 5), {"padding": (0, 5)}),
     "one dimension": ((2, 8, 19), (4,), {"padding": 3}),
     "strided": ((2, 8, 9, 9), (3, 3), {"stride": 2}),
+    "strided and padded": ((2, 8, 10, 21), (5, 4), {"stride": 2, "padding": (2, 1)}),
+    "strided along one": ((2, 8, 7, 8), (3, 3), {"stride": (1, 2), "padding": 1}),
+    "a stride of 3": ((2, 8, 9, 9), (3, 3), {"stride": 3}),
     "dilated": ((2, 8, 9, 9), (3, 3), {"dilation": 2}),
     "six channels": ((2, 6, 9, 9), (3, 3), {}),
 }
@@ -105,8 +108,29 @@ def test_depthwise_convolutions(name, thread_blocks):
         return [(noise(thread_blocks, *each).half() / 4).requires_grad_() for each in shapes]
 
     launches = [each for each in check(fn, make, tolerance=2e-2).launches if "depthwise" in each]
-    is_ours = name in list(DEPTHWISE)[:3]
-    assert sorted(launches) == ["fusecut_depthwise", "fusecut_depthwise", "fusecut_depthwise_gradient"] * is_ours
+    is_ours = name in list(DEPTHWISE)[:6]
+    assert len(launches) == 3 * is_ours and launches.count("fusecut_depthwise_gradient") == is_ours
+
+
+NEIGHBOURS = {
+    "activation and residual": lambda y, x: F.silu(y) + x,
+    "kept, and widened": lambda y, x: (y, y.float() * 2),
+    "norm": lambda y, x: y / y.float().square().mean(1, keepdim=True).sqrt(),
+    "shifted": lambda y, x: y[:, :, 1:] - y[:, :, :-1],
+}
+
+
+@pytest.mark.parametrize("name", NEIGHBOURS)
+def test_depthwise_convolutions_take_the_pointwise_ops_after_them(name, thread_blocks):
+    def fn(x, weight):
+        return NEIGHBOURS[name](F.conv2d(x, weight, groups=8, padding=1), x)
+
+    def make():
+        x, weight = (noise(thread_blocks, *shape).half() for shape in [(2, 9, 11, 8), (8, 1, 3, 3)])
+        return x.permute(0, 3, 1, 2), weight
+
+    observed = check(fn, make, tolerance=2e-2)
+    assert any(node.root for node in observed.nodes()) == (name in list(NEIGHBOURS)[:2])
 
 
 def test_depthwise_convolutions_of_other_sizes_compile_nothing(thread_blocks):
@@ -126,13 +150,19 @@ def test_depthwise_convolutions_of_other_sizes_compile_nothing(thread_blocks):
     assert "fusecut_depthwise_gradient" in observed.launches
 
 
-def test_the_depthwise_ops_as_defined():
-    x, weight, gradient = torch.randn(2, 5, 6, 4), torch.randn(3, 2, 4, requires_grad=True), torch.randn(2, 5, 9, 4)
-    expected = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(2, 0, 1)[:, None], padding=(1, 2), groups=4)
-    expected = expected.permute(0, 2, 3, 1)
-    torch.testing.assert_close(depthwise.CONVOLVE(x, weight.detach(), [1, 2], [5, 9]), expected)
-    shares = depthwise.CORRELATE(x, gradient, [1, 2], [3, 3, 2, 4])
-    torch.testing.assert_close(shares.sum(0), *torch.autograd.grad(expected, weight, gradient))
+@pytest.mark.parametrize("stride", [[1, 1], [2, 2]])
+def test_the_depthwise_ops_as_defined(stride):
+    x, weight = torch.randn(2, 5, 6, 4, requires_grad=True), torch.randn(3, 2, 4, requires_grad=True)
+    y = F.conv2d(x.permute(0, 3, 1, 2), weight.permute(2, 0, 1)[:, None], None, stride, (1, 1), groups=4)
+    gradient = torch.randn_like(y := y.permute(0, 2, 3, 1))
+    expected = y, *torch.autograd.grad(y, (x, weight), gradient)
+    with torch.no_grad():
+        found = (
+            depthwise.CONVOLVE(x, weight, [1, 1], stride, [1, 1], y.shape[1:3]),
+            depthwise.CONVOLVE(gradient, weight.flip(0, 1), [1, 0], [1, 1], stride, [5, 6]),
+            depthwise.CORRELATE(x, gradient, [1, 1], stride, [3, 3, 2, 4]).sum(0),
+        )
+    torch.testing.assert_close(found, expected)
 
 
 @pytest.mark.parametrize(

@@ -405,3 +405,24 @@ def test_a_row_of_large_negative_numbers_keeps_eagers_gradient(form, device):
         return [*(noise(device, 3, 2, 8, 16, grad=True) for _ in range(3)), form(mask)]
 
     assert_same_call(fusecut.compile(fn), fn, make, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("samples", "is_deterministic"), [(2, False), (2, True), (1, False)])
+@pytest.mark.slow_after(1)
+def test_a_table_that_samples_share_gets_its_gradient_without_the_scores(samples, is_deterministic, cores, tune):
+    def fn(q, k, v, table):
+        n = torch.arange(q.shape[-2], device=q.device)
+        bias = table[(n[:, None] - n).clamp(-4, 4) + 4].permute(2, 0, 1)
+        return ((q @ k.mT / 4 + bias).masked_fill(n > n[:, None], -math.inf)).softmax(-1) @ v
+
+    def make():
+        return [noise(cores, *shape, grad=True, dtype=HALF) for shape in [(samples, 2, 70, 16)] * 3 + [(9, 2)]]
+
+    tune(min_summed_score_bytes=0)
+    torch.use_deterministic_algorithms(is_deterministic, warn_only=True)
+    try:
+        observed = check(fn, make, tolerance=0.15)  # each entry sums up to 4,000 gradients that eager has rounded
+    finally:
+        torch.use_deterministic_algorithms(False)
+    largest = max(value.layout.numel for node in observed.nodes() for value in node.results if value.layout)
+    assert stores_no_scores(observed) and largest == (2 if is_deterministic else 1) * 2 * 70 * 70

@@ -250,6 +250,8 @@ def test_experts_train(device):
 LEFT_FACTORS = {
     "rows": lambda x, order: x[order],
     "rows of a batch": lambda x, order: x.view(3, -1, DEPTH)[:, order[:50] % 100].flatten(0, 1),
+    "rows under a mask": lambda x, order: x[order].masked_fill(order[:, None] > 99, 0),
+    "masked elements": lambda x, order: x[order].masked_fill(order[:DEPTH] > 99, 0),
     "scaled rows": lambda x, order: x[order] * 2,
     "columns": lambda x, order: x[:, order[:DEPTH] % DEPTH],
     "misaligned rows": lambda x, order: x.flatten()[4:-68].view(-1, DEPTH)[order % 299],

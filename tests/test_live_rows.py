@@ -17,6 +17,7 @@ from fusecut.codegen.host.program import Program
 from fusecut.dialects.target import tuned
 from fusecut.pipelines.tiling.live.sets import NAME as LIVE_ROWS
 from fusecut.runtime import torch_api, trace
+from fusecut.runtime.graphs.capture import Capture
 from sweeps.forcing import skipping_dead_rows
 from tests.simt_attention import emulated_tensor_cores
 from tests.support import observing
@@ -297,6 +298,10 @@ def replays(device, monkeypatch, tune):
         monkeypatch.setattr(torch_api, "is_capturing", lambda: False)
         monkeypatch.setattr(replay, "Replayer", Standing)
         monkeypatch.setattr(replay, "Lanes", Standing)
+    run = Capture.run_backward
+    monkeypatch.setattr(
+        Capture, "run_backward", lambda *args: setattr(trace, "replays", trace.replays + 1) or run(*args)
+    )
     return lambda: trace.replays
 
 

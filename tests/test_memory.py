@@ -195,3 +195,39 @@ def test_a_plan_after_a_refused_call_is_differentiated_twice(device):
     with pytest.raises(fusecut.BudgetError):
         penalty(compiled, 400)
     torch.testing.assert_close(penalty(compiled, 8), penalty(fn, 8), rtol=1e-4, atol=1e-3)
+
+
+class Layer(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 256), nn.GELU(), nn.Linear(256, 32))
+
+    def forward(self, x):
+        return x + super().forward(x)
+
+
+@pytest.mark.parametrize(("budget", "plans"), [(9 << 20, 2), (1 << 30, 1)], ids=["tight", "ample"])
+def test_layers_that_are_compiled_one_by_one_share_a_budget(budget, plans, device):
+    plain, x = nn.Sequential(*(Layer() for _ in range(12))).to(device), noise(device, 512, 32, grad=True)
+    model = nn.Sequential(*(fusecut.compile(layer, memory_budget=budget, cuda_graphs=False) for layer in plain))
+
+    def gradient(fn):
+        return torch.autograd.grad(fn(x).square().mean(), x)
+
+    with observing() as observed:
+        found = [gradient(model) for _ in range(2)]
+    torch.testing.assert_close(found, [gradient(plain)] * 2)
+    assert len(observed.record.graphs) == plans
+    peak = allocated_peak(lambda: gradient(model), device)
+    assert 0.75 * budget < peak < 1.05 * budget if plans == 2 else peak > 12 << 20
+
+
+def test_a_budget_makes_chunks_smaller(device, tune):
+    def loss(x, w, labels):
+        return F.cross_entropy(x @ w, labels)
+
+    args = noise(device, 512, 8, grad=True), noise(device, 8, 2048), torch.randint(2048, (512,), device=device)
+    tune(row_chunk_bytes=8 << 20, chunk_shrink=8)
+    budget = smallest_budget(loss, *args)
+    assert budget < 2 << 20  # the logits have 4 MiB
+    runs = (torch.autograd.grad(fn(*args), args[0]) for fn in (fusecut.compile(loss, memory_budget=budget), loss))
+    torch.testing.assert_close(*runs)

@@ -8,7 +8,7 @@ import torch
 
 from fusecut.codegen.backends.attention.schedule import CORES
 from fusecut.codegen.backends.base import Backend
-from fusecut.dialects import matmul
+from fusecut.dialects import depthwise, matmul
 from fusecut.dialects.attention.either import Call
 from fusecut.dialects.facts import library
 from fusecut.dialects.facts.library import Family
@@ -31,6 +31,8 @@ class AtenBackend(Backend):
 
     def seconds(self, node: Node, target: Target) -> float:
         family = library.about(node.target).family
+        if node.target in (depthwise.CONVOLVE, depthwise.CORRELATE):  # their definitions unfold the image
+            return math.inf
         if node.target == graph.MATMUL:
             return matmul.Work.of(node.result, node.args[0], node.args[2]).seconds(target)
         if family in (Family.MATMUL, Family.SCALED_MATMUL):

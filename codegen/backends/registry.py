@@ -8,7 +8,7 @@ from fusecut.codegen.backends.aten import AtenBackend
 from fusecut.codegen.backends.attention.backend import AttentionBackend
 from fusecut.codegen.backends.base import Backend
 from fusecut.codegen.backends.calls import CallBackend
-from fusecut.codegen.backends.depthwise import DepthwiseBackend
+from fusecut.codegen.backends.depthwise.backend import DepthwiseBackend
 from fusecut.codegen.backends.loops.backend import LoopBackend
 from fusecut.codegen.backends.matmul.backend import MatmulBackend
 from fusecut.codegen.backends.row_scatter import RowScatterBackend

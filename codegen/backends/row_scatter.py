@@ -3,25 +3,31 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 import torch
 
 from fusecut.codegen.backends.base import Backend
-from fusecut.codegen.backends.whole_op import THREADS, WholeOp
+from fusecut.codegen.backends.loops.variants import GENERATORS
+from fusecut.codegen.kernel.arithmetic import stored_element
+from fusecut.codegen.kernel.assumptions import Assumptions
 from fusecut.codegen.kernel.builder import Val
 from fusecut.codegen.kernel.cuda_threads import CudaPrimitives
-from fusecut.codegen.kernel.kernel import Kernel
-from fusecut.codegen.kernel.stages import Piece
+from fusecut.codegen.kernel.kernel import AligningKernel, Kernel, Variants, shared_variants
+from fusecut.codegen.kernel.stages import Piece, Stage
+from fusecut.codegen.kernel.variant import Variant
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Node
+from fusecut.dialects.ir.layout import Layout
+from fusecut.dialects.loops.body import Body
 from fusecut.dialects.row_scatter import ROW_SCATTER
 from fusecut.dialects.target import Target
 
 INDEX, SOURCE, RESULT = range(3)
+THREADS = 128
 # The rows whose halves fill a sector where the source is transposed, and the loads that a thread has in flight.
 _ROWS, _IN_FLIGHT = 16, 8
 
@@ -31,11 +37,30 @@ class RowScatterBackend(Backend):
         return node.target == ROW_SCATTER
 
     def generate(self, node: Node, target: Target, fallback: Callable[[], Callable[..., Any]]) -> Kernel:
-        return WholeOp.kernel(node, target, fallback, _Threads)
+        layouts = tuple(each.layout.at(0) for each in (*node.operands, node.result))
+        variants = shared_variants.get((ROW_SCATTER, layouts, target), partial(_Variants, layouts, target))
+        return AligningKernel.of(node, variants, fallback)
+
+
+class _Variants(Variants):
+    def __init__(self, layouts: tuple[Layout, ...], target: Target) -> None:
+        super().__init__("fusecut_row_scatter", [Body({}, {}, (), layouts, layouts[0].device, target)])
+        self.layouts = layouts
+
+    def make(self, values: Mapping[str, int], misaligned: tuple[int, ...]) -> Variant:
+        generator, assumptions = GENERATORS[self.bodies[0].processor.generator], Assumptions(values)
+        primitives = generator.primitives(
+            self.bodies, {}, not all(assumptions.is_narrow(x.extent) for x in self.layouts)
+        )
+        for buffer, layout in enumerate(self.layouts):
+            length = primitives.indices.subscript(layout.extent)
+            primitives.interface.bind(buffer, stored_element(layout.dtype), length, buffer == RESULT)
+        stage = Stage(self.bodies, THREADS, lambda primitives: _Threads(primitives, self).pieces())
+        return Variant((stage.emit(self.name, primitives),), (), assumptions, (), generator)
 
 
 class _Threads:
-    def __init__(self, primitives: CudaPrimitives, op: WholeOp) -> None:
+    def __init__(self, primitives: CudaPrimitives, op: _Variants) -> None:
         self.primitives, self.layouts = primitives, op.layouts
         self.builder, self.indices = primitives.builder, primitives.indices
         *self.outer, self.columns = self.layouts[SOURCE].sizes

@@ -36,6 +36,8 @@ class Runs(NamedTuple):
     backward: Any
     # Gives up the memory of their CUDA graphs.
     release: Callable[[], None] = lambda: None
+    # Queues the part of backward that comes before its CUDA graph, and gives a function that runs the rest.
+    begin: Callable[[list[Any]], Callable[[], list[Any]]] | None = None
 
 
 def replayed(programs: Mapping[str, Program], runs: Runs, objects: Sequence[Any], demands: Demands) -> Runs:
@@ -63,7 +65,7 @@ def replayed(programs: Mapping[str, Program], runs: Runs, objects: Sequence[Any]
     split = graph_split.split(*halves, demands.tuning) if demands.budget is None else None
     if split:
         stitched = _Stitched(forward, backward, split, whole, objects, demands)
-        return Runs(stitched.forward, stitched.backward, stitched.replayer.release)
+        return Runs(stitched.forward, stitched.backward, stitched.replayer.release, stitched.begin)
     later = backward.graph.args[len(whole.saved) :] if backward else []
     replayer = _replayer(whole, forward.graph, signature.results(forward.graph).rest, later, demands)
     return Runs(replayer.forward, replayer.backward, replayer.release)
@@ -161,11 +163,17 @@ class _Stitched:
     def backward(self, args: list[Any]) -> list[Any]:
         if self.general and [arg is None for arg in args] != self.absent:
             return self.general(args)
+        return self.begin(args)()
+
+    def begin(self, args: list[Any]) -> Callable[[], list[Any]]:
         inner = [args[position] for position in self.saved]
         sizes = [args[position] for position in self.sizes]
         values = self.start(args)
         inner += values[self.done :]
         del values[self.done :]
+        return partial(self._finish, values, inner, sizes)
+
+    def _finish(self, values: list[Any], inner: list[Any], sizes: list[Any]) -> list[Any]:
         values += self.replayer.backward(inner)
         values += self.end(sizes + [values[position] for position in self.end_args])
         return [values[position] for position in self.gradients]

@@ -52,6 +52,8 @@ class Problem:
     stores: tuple[Term, ...]
     zero_empty: bool
     dropout: float
+    # The buffers among those in which the scores of several samples or heads meet. They are added to zeros.
+    summed: frozenset[int] = frozenset()
 
     @cached_property
     def mask(self) -> Mask:
@@ -102,10 +104,15 @@ def describe(body: Graph) -> Problem:
     if SCORE not in elements.leaves or (gradient and not vanishes_with(gradient, GRADIENT)):
         raise Unfusable("its scores do not come from queries and keys")
     named = _arguments(steps, body.args)
-    stores = []
+    stores, summed = [], set()
     for number, output in enumerate(body.outputs, len(body.args)):
         if output.node.target in _RESULTS:
             named[_RESULTS[output.node.target][output.node.results.index(output)]] = number
+        elif output.node.target == torch.ops.aten.sum.dim_IntList:
+            value = streamlined(elements.element(output.node.args[0]).to(output.layout.dtype), {})
+            strides = [0 if size == 1 else stride for size, stride in zip(output.layout.sizes, output.layout.strides)]
+            stores.append(elements.addressed("store", value.dtype, number, expr.dot(elements.position, strides), value))
+            summed.add(number)
         else:
             value = streamlined(elements.element(output), {})
             stores.append(elements.addressed("store", value.dtype, number, elements.offset_in(output), value))
@@ -114,7 +121,8 @@ def describe(body: Graph) -> Problem:
     buffers = tuple(value.layout for value in (*body.args, *body.outputs))
     zero_empty = any(node.arg("zero_empty") for node in steps)
     dropout = max(node.arg("dropout", 0.0) for node in steps) if "seed" in named else 0.0
-    return Problem(elements.sizes, elements.device, buffers, named, score, gradient, tuple(stores), zero_empty, dropout)
+    found = buffers, named, score, gradient, tuple(stores), zero_empty, dropout, frozenset(summed)
+    return Problem(elements.sizes, elements.device, *found)
 
 
 def _arguments(steps: list[Node], args: list[Value]) -> dict[str, int]:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusecut.dialects.depthwise import CONVOLVE
 from fusecut.dialects.ir import attributes as attr, expr
 from fusecut.dialects.ir.expr import Expr, Size
 from fusecut.dialects.ir.layout import Layout
@@ -49,7 +50,7 @@ WITH_BODIES = (GROUP, ATTENTION)
 # Rows in groups, such as the tokens of each expert, times a matrix for each group.
 GROUPED_MATMUL = torch.ops.aten._grouped_mm.default
 MATMULS = (MATMUL, GROUPED_MATMUL)
-ROOTS = (*MATMULS, ATTENTION)
+ROOTS = (*MATMULS, ATTENTION, CONVOLVE)
 # The ops that call functions of the module, and the attributes that name those.
 CALLEES = {INVOKE: (attr.CALLEE,), COND: (attr.THEN, attr.OTHERWISE), WHILE: (attr.CONDITION, attr.STEP)}
 
@@ -149,7 +150,7 @@ class Node:
 
     @property
     def root(self) -> Node | None:
-        """The matmul or attention in a group, whose other ops are then its epilogue."""
+        """The matmul, attention or convolution in a group, whose other ops are then its epilogue."""
         return next((op for op in reversed(self.body.nodes) if op.target in ROOTS), None) if self.body else None
 
     @property

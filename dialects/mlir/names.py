@@ -32,7 +32,7 @@ def target_named(name: str) -> Any:
 
 
 def is_a_root(op: ir.Operation) -> bool:
-    return op.name in (graph.MATMUL, graph.ATTENTION) or full_name(op) == f"torch.{graph.GROUPED_MATMUL.overloadpacket}"
+    return full_name(op) in (x if isinstance(x, str) else f"torch.{x.overloadpacket}" for x in graph.ROOTS)
 
 
 def is_step_of_attention(op: ir.Operation) -> bool:

@@ -105,7 +105,7 @@ class _WithBody(_Op):
 
 
 class Group(_WithBody, name="group"):
-    """Pure ops that run as one kernel. Its root, if it has one, is attention, or a matmul and those that it adds to."""
+    """Pure ops that run as one kernel. Its root, if it has one, is in `graph.ROOTS`, and may add to other matmuls."""
 
     def why_not_inside(self, op: ir.Operation) -> str | None:
         if not is_a_root(op):

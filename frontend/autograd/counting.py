@@ -8,6 +8,8 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
+import torch
+
 from fusecut.codegen.host.program import Program
 from fusecut.dialects import matmul
 from fusecut.dialects.ir import attributes as attr, expr, signature
@@ -64,8 +66,16 @@ class Counting:
         self.shares = deque[list[float]](maxlen=self.tuning.calls_to_shrink)
         self.patience = 0
 
-    def __call__(self, args: list[Any], fits: Callable[[Graph | None, list[Any]], bool]) -> list[Any] | None:
-        """`fits` says whether there is room for the counter, or with None for `skip`, given its arguments."""
+    def __call__(
+        self,
+        args: list[Any],
+        fits: Callable[[Graph | None, list[Any]], bool],
+        meanwhile: Callable[[list[Any]], None] | None = None,
+    ) -> list[Any] | None:
+        """`fits` says whether there is room for the counter, or with None for `skip`, given its arguments.
+
+        `meanwhile` may keep the GPU busy during the wait. It gets the further arguments that are expected.
+        """
         if not self.largest or (self.dense.uses_a_gpu and torch_api.is_capturing()):
             return None
         if self.calls_to_wait:
@@ -81,6 +91,14 @@ class Counting:
         if not fits(counter.graph, args):
             return self._miss()
         *given, sums = counter.run(list(args))
+        if meanwhile:
+            sums, copied = (
+                sums.to("cpu", non_blocking=True),
+                sums.is_cuda and torch.cuda.current_stream(sums.device).record_event(),
+            )
+            meanwhile([*given, *self.expected(sizes)])
+            if copied:
+                copied.synchronize()
         units = self._units(sums.tolist(), sizes, replays)
         if units is None or not fits(None, [*args, *given, *units]):
             return self._miss()

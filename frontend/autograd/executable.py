@@ -170,12 +170,25 @@ class _Behind:
         return sizes.keys() >= self.counting.symbols.keys() and self.counting.will_skip(sizes)
 
     def backward(self, args: list[Any]) -> list[Any] | None:
+        """It begins with the expected number of rows, and begins again if the count asks for another."""
         was_led = self.counting.will_skip(self.counting.sizes_in(args))
-        if (further := self.counting(args, self._fits)) is None:
+        begin, begun = self.runs.begin if was_led else None, {}
+
+        def meanwhile(further: list[Any]) -> None:
+            assert begin
+            begun[_units(further)] = begin([*args, *further])
+
+        further = self.counting(args, self._fits, meanwhile if begin else None)
+        finish = begun.get(_units(further or ()))
+        begun.clear()
+        if further is None:
             return self.dense.specialized_for(self.absent).run(args) if was_led else None
         trace.note(NAME)
         args += further
         del further
+        if finish:
+            args.clear()
+            return finish()
         return self.runs.backward(args) if was_led else self.skip.run(args)
 
     def _fits(self, counter: Graph | None, args: Sequence[Any]) -> bool:
@@ -240,6 +253,10 @@ class _Ahead:
     def backward(self, args: list[Any]) -> list[Any]:
         assert self.skip
         return self.skip.backward(args)
+
+
+def _units(further: Sequence[Any]) -> tuple[int, ...]:
+    return tuple(each for each in further if isinstance(each, int))
 
 
 def _footprint(module: Module, args: Sequence[Any]) -> int | None:

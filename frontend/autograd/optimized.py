@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -17,9 +18,11 @@ from fusecut.frontend.cache import store
 from fusecut.frontend.cache.key import key_of_ir
 from fusecut.frontend.errors import NotCached
 from fusecut.frontend.torch_api.tensors import FakeTensor, unset_fake_temporarily
+from fusecut.pipelines.budget import BudgetError
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.min_cut import regions
 from fusecut.pipelines.pipeline import AFTER_THE_CUT, UP_TO_THE_CUT, PassRunner, to_mlir
+from fusecut.pipelines.tiling import tile
 
 
 @dataclass(frozen=True)
@@ -65,8 +68,21 @@ def prepare(module: Module, objects: Sequence[Any], optional: Collection[int]) -
 
 
 def optimize(prepared: Optimized, mlir_module: Any, dump: Dump) -> tuple[Optimized, Module]:
-    """Call it inside `compiling()`."""
-    runner = PassRunner(mlir_module, dump)
+    """Call it inside `compiling()`. Where no plan meets a budget, it starts again with smaller chunks."""
+    runner, smallest = PassRunner(mlir_module, dump), math.inf
+    while (budget := runner.options.memory_budget) is not None:
+        finer = tile.with_smaller_chunks(runner.module)
+        try:
+            return _optimize(prepared, runner)
+        except BudgetError as error:
+            if not finer or error.smallest >= smallest:
+                raise BudgetError(budget, int(min(error.smallest, smallest))) from None
+            runner, smallest = PassRunner(to_mlir(finer), dump.branch()), error.smallest
+    return _optimize(prepared, runner)
+
+
+def _optimize(prepared: Optimized, runner: PassRunner) -> tuple[Optimized, Module]:
+    mlir_module = runner.mlir_module
     source = bytecode.of(mlir_module) if skipping.may_have_gates(runner.module) else None
     progress.stage("choosing what to save")
     runner.run_at_once(UP_TO_THE_CUT)

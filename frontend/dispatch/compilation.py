@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -21,7 +22,6 @@ from fusecut.frontend.errors import Uncompilable
 from fusecut.frontend.graphs import control_flow
 from fusecut.frontend.graphs.dynamo_graph import copy_of, example
 from fusecut.frontend.layers.calls import LAYERS
-from fusecut.frontend.rewrites.attention.masks import size_symbols
 from fusecut.frontend.rewrites.attention.reading import MaskReading, Patterns
 from fusecut.frontend.rewrites.context import Context
 from fusecut.frontend.rewrites.pipeline import OPTIONAL, rewritten
@@ -70,7 +70,7 @@ class Compilation:
             progress.stage("rewriting")
             gm = rewritten(self.gm, context, dump)
         budget, late = self.options.memory_budget, None
-        if budget is not None and context.has_variants and size_symbols(self.gm.graph):
+        if budget is not None and context.has_variants:
             late = LateCompiler(self.gm, self.uncompiled, context.inputs)
         try:
             compiled, module = self.planned(gm, dump, {}, context.inputs)
@@ -78,16 +78,19 @@ class Compilation:
             compiled, module = partial(_refuse, error.budget, error.smallest), None
         if late is None or budget is None or compiled is self.uncompiled:
             return compiled
-        first, room = (compiled, module) if module else None, context.tuning.replanning_room
-        return Replanning(late, budget, room, first, lambda *given: self.planned(gm, dump.branch(), *given))
+        if not module and not late.symbols:
+            return compiled
+        first = (compiled, module) if module else None
+        return Replanning(late, budget, context.tuning, first, lambda *given: self.planned(gm, dump.branch(), *given))
 
     @_collecting_rarely()
     @progress.shown()
     def planned(
-        self, gm: GraphModule, dump: Dump, sizes: Mapping[Any, int], inputs: Sequence[Any]
+        self, gm: GraphModule, dump: Dump, sizes: Mapping[Any, int], inputs: Sequence[Any], saves_least: bool = False
     ) -> tuple[Compiled, Module | None]:
         """Raises BudgetError."""
-        session = Session(gm, inputs, self.options, self.target, dump, sizes)
+        lean = replace(self.options, saves_least=True, memory_budget=None, cuda_graphs=False)
+        session = Session(gm, inputs, lean if saves_least else self.options, self.target, dump, sizes)
         try:
             compiled = session.compile(self.gm)
         except Uncompilable as refusal:

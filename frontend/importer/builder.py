@@ -140,6 +140,8 @@ class Appender:
         return self.known[arg] if isinstance(arg, Value) else self.examples.sym_int(arg) if type(arg) is Expr else arg
 
     def add(self, target: Any, args: Sequence[Any], results: Sequence[Value], **attrs: Any) -> Node:
+        if target in (graph.UPDATE, aten.sum.dim_IntList) and torch.are_deterministic_algorithms_enabled():
+            attrs[attr.DETERMINISTIC] = True
         self.nodes.append(node := Node(target, args, results, self.attrs | attrs, self.source))
         return node
 
@@ -232,7 +234,6 @@ class Appender:
 
     def update(self, op: Any, args: list[Any], example: torch.Tensor, window: Layout | None = None) -> Value:
         attrs: dict[str, Any] = {attr.WINDOW: window.text(with_sizes=True)} if window else {}
-        attrs |= {attr.DETERMINISTIC: True} if torch.are_deterministic_algorithms_enabled() else {}
         return self.add(graph.UPDATE, args, [self.new(example)], op=str(op), **attrs).result
 
     def copy(self, value: Value, layout: Layout) -> Value:

@@ -85,7 +85,8 @@ class Decomposer:
         if "norm_backward" in str(op) and len({each.dtype for each in layouts}) > 1 and not layouts[0].is_cuda:
             return False  # tracing gives the statistics the input's dtype, which the CPU's kernel refuses
         tuning = self.target.tuning
-        if any(each.nbytes > tuning.row_chunk_bytes for each in layouts):  # `tile` needs the pieces
+        chunk_bytes = tuning.row_chunk_bytes // (1 if self.options.memory_budget is None else tuning.chunk_shrink**2)
+        if any(each.nbytes > chunk_bytes for each in layouts):  # `tile` needs the pieces
             return False
         return not any(each.is_cuda and expr.example(each.numel) >= tuning.min_single_op_elements for each in layouts)
 

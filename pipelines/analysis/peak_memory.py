@@ -31,6 +31,7 @@ class Step(NamedTuple):
 class Footprint:
     timeline: list[Step]
     saved: int  # bytes that forward holds only for backward
+    results: int = 0  # and those of its results, where it has a backward
 
     @property
     def peak(self) -> int:
@@ -67,7 +68,7 @@ def footprint(module: Module, sizes: Mapping[str, int] | None = None) -> Footpri
     plan = HostPlan(backward, module.target)
     gradients = {plan.owner[output] for output in backward.returned()}
     timeline += _steps("backward", plan, saved, sum(map(peaks.allocated, results)), gradients, peaks)
-    return Footprint(timeline, sum(saved.values()))
+    return Footprint(timeline, sum(saved.values()), sum(map(peaks.allocated, results)))
 
 
 def peak_of_a_replay(module: Module, sizes: Mapping[str, int] | None = None) -> int:

@@ -68,13 +68,14 @@ def _candidates(grouping: Grouping, root: Node) -> Iterator[list[Group]]:
         [grouping.group_of[each]] for each in [root.args[0].root.node] if each and _only_feeds(grouping, each, root)
     ]
     for length, before, after in product(range(1, len(chain) + 1), [[], *gathers], [[], *([each] for each in kernels)]):
-        yield [*(grouping.group_of[node] for node in chain[:length]), *after, *before]
+        if after or root.target in graph.MATMULS:
+            yield [*(grouping.group_of[node] for node in chain[:length]), *after, *before]
 
 
 def _only_feeds(grouping: Grouping, node: Node, root: Node) -> bool:
-    if facts.kind_of(node) is not facts.Kind.GATHER or node not in grouping.group_of or node in grouping.copied:
+    """Whether it is in a kernel that gathers, and whose result nothing else reads."""
+    if not (group := grouping.group_of.get(node)) or facts.Kind.GATHER not in map(facts.kind_of, group.members):
         return False
-    group = grouping.group_of[node]
     return grouping.is_kernel(group) and [grouping.readers[each] for each in grouping.outputs(group.members)] == [
         [root]
     ]

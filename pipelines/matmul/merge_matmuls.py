@@ -240,7 +240,7 @@ class _Merger:
         # These may be chunks of rows, made one after the other so that the whole never exists.
         if merge.axis == _ROWS:
             joins = [*joins, _Join(tuple(Matrix.of(member.node.result) for member in merge.members), 0)]
-        limits = self.builder.target.tuning.max_stacked_bytes, self.builder.target.tuning.max_merged_bytes
+        limits = self.builder.target.tuning.row_chunk_bytes, self.builder.target.tuning.max_merged_bytes
         return all(join.nbytes <= limits[join.by_rows.dim] for join in joins)
 
     def _pays(self, merge: _Merge) -> bool:

@@ -85,7 +85,7 @@ def _cut(module: Module, options: Options, finished_peak: budget_search.Finished
     regions.split_regions(module, partial(_cut_region, target=module.target, lean=lean))
     if joint := halves.pop("joint", None):
         costs = Costs(Joint(joint), module.target)
-        plan = costs.cheapest(costs.avoided)
+        plan = costs.smallest(()) if options.saves_least else costs.cheapest(costs.avoided)
         if budget is not None:
             plan = budget_search.plan_within(budget, costs, plan, module, finished_peak, options.offload)
         else:

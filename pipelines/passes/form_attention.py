@@ -59,6 +59,11 @@ def _gathers_from_as_much(node: Node) -> bool:
     return expr.example(table.root.layout.numel) >= expr.example(rows * table.layout.sizes[-1])
 
 
+def _reorders(view: Node) -> bool:
+    before, after = view.args[0].layout, view.result.layout
+    return before.is_contiguous and not after.is_contiguous
+
+
 class _Former:
     def __init__(self, builder: Builder, target: Target) -> None:
         self.builder, self.target = builder, target
@@ -78,6 +83,8 @@ class _Former:
             found = [self.follows[operand] for operand in node.operands if operand in self.follows]
             if node.target in (ops.SCORES, ops.SCORE_GRADIENT):
                 self.follows[node.result] = node
+            elif node.is_view and found and found[0].target == ops.SCORE_GRADIENT and _reorders(node):
+                continue  # it leads to a bias's gradient, as a table's with the heads innermost
             elif found and (node.is_view or facts.kind_of(node) is Kind.POINTWISE):
                 self.follows[node.result] = max(found, key=self.position.__getitem__)
             elif _can_inline(node) and all(value.root in self.free for value in node.operands if value.layout):
@@ -137,8 +144,10 @@ class _Former:
         if any(step.target in _GRADIENTS for step in steps) and GRADIENT not in elements.leaves:
             raise Unfusable("it does not follow from a softmax")
 
+        sums = {value: total for value in stored if self.is_tiled(source) and (total := self.sum_of(value))}
+        stored = [sums[value].result if value in sums else value for value in stored]
         results = [*(result for step in steps for result in step.results), *stored]
-        body, operands = self.outline([*self.ops_of(elements), *steps], results)
+        body, operands = self.outline([*self.ops_of(elements), *steps, *sums.values()], results)
         mask = describe(body).mask  # before anything is added for an op that cannot be formed
         if self.is_tiled(source):
             matrices = {node.arg(name) for node in (*steps, *elements.leaves.values()) for name in ops.MATRICES}
@@ -154,7 +163,26 @@ class _Former:
             node.attrs[attr.TANGENTS] = tuple(sorted(tangents))
         self.builder.insert(node, last)
         for old, new in zip(results, node.results):
-            self.builder.replace(old, new, self.outside_readers(old) if old in stored else None)
+            self.builder.replace(old, new, self.outside_readers(old) if old in stored and old in self.follows else None)
+
+    def sum_of(self, gradient: Value) -> Node | None:
+        """A float32 sum over the samples or heads that share a bias, if nothing else needs so large a tensor."""
+        (total, *others), layout = self.outside_readers(gradient), gradient.layout
+        if others or not total or total.target != aten.sum.dim_IntList or attr.DETERMINISTIC in total.attrs:
+            return None
+        is_large = bool(layout.symbols) or gradient.nbytes >= self.target.tuning.min_summed_score_bytes
+        if not is_large or layout.rank != 4 or not facts.reduced_dims(total) <= {0, 1} or total.arg("dtype"):
+            return None
+        dims = sorted(facts.reduced_dims(total))
+        wide = Layout.contiguous(
+            [1 if n in dims else size for n, size in enumerate(layout.sizes)], torch.float32, layout.device
+        )
+        made = self.builder.add(total, total.target, [gradient, dims, True, torch.float32], wide)
+        view = self.builder.add(
+            total, graph.VIEW, [made], Layout.contiguous(total.result.layout.sizes, wide.dtype, wide.device)
+        )
+        self.builder.rewrite(total, graph.cast_arguments(view, total.result.layout.dtype), aten._to_copy.default)
+        return made.node
 
     def ops_of(self, elements: ScoreElements) -> list[Node]:
         return [*elements.leaves.values(), *dict.fromkeys(root.node for root, _ in elements.known if root.node)]
@@ -166,7 +194,7 @@ class _Former:
             follows = bool(user.results) and user.result in self.follows
             if (
                 bool(self.outside_readers(user.result))
-                if user.is_view
+                if user.is_view and follows
                 else not follows and user.target not in _GRADIENTS
             ):
                 users.append(user)

@@ -4,7 +4,7 @@
         : [64, 96, 56, 56], channels last       ->      %y = fusecut.depthwise (view %x), %v
 
 The input's gradient is the same op with the weights flipped. The weight's is summed from partial results in a fixed
-order. It takes a stride of 1 and the layout that `channels-last` leaves, so it follows that pass.
+order. It takes strides of 1 and 2 and the layout that `channels-last` leaves, so it follows that pass.
 """
 
 from __future__ import annotations
@@ -51,7 +51,7 @@ def _applies(node: Node, target: Target) -> bool:
     channels, _, *window = weight.sizes
     if weight.symbols or not channels == image.sizes[1] == node.arg("groups") or expr.mod(channels, depthwise.LANES):
         return False
-    if node.arg("transposed") or {*node.arg("stride"), *node.arg("dilation")} != {1}:
+    if node.arg("transposed") or set(node.arg("dilation")) != {1} or not set(node.arg("stride")) <= {1, 2}:
         return False
     if expr.symbols(*node.arg("padding")):
         return False
@@ -64,6 +64,7 @@ class _Lowering:
         self.node, self.target, self.add = node, target, partial(builder.add, node)
         self.weight, padding = node.arg("weight"), node.arg("padding")
         self.padding, self.window = [padding[0], padding[-1]], list(self.weight.layout.sizes[2:])
+        self.stride = [node.arg("stride")[0], node.arg("stride")[-1]]
 
     def image(self, value: Value) -> Value:
         layout = value.layout.permuted(_CHANNELS_LAST)
@@ -79,7 +80,9 @@ class _Lowering:
         taps = self.add(aten._to_copy.default, cast_arguments(taps, torch.float32), wide)
         taps = self.add(aten.flip.default, [taps, [0, 1]], wide) if is_flipped else taps
         result = Layout.contiguous(like.permuted(_CHANNELS_LAST).sizes, like.dtype, like.device)
-        made = self.add(depthwise.CONVOLVE, [self.image(image), taps, list(padding), list(like.sizes[2:])], result)
+        steps = [[1, 1], self.stride] if is_flipped else [self.stride, [1, 1]]
+        args = [self.image(image), taps, list(padding), *steps, list(like.sizes[2:])]
+        made = self.add(depthwise.CONVOLVE, args, result)
         return self.as_result(made, (0, 3, 1, 2), like)
 
     def forward(self) -> Value:
@@ -107,6 +110,6 @@ class _Lowering:
         sizes = [min(shares, most) if isinstance(most := samples * rows, int) else shares, *self.window, channels]
         operands = self.image(self.node.arg("input")), self.image(gradient)
         wide = partial(Layout.contiguous, dtype=torch.float32, device=like.device)
-        parts = self.add(depthwise.CORRELATE, [*operands, self.padding, sizes], wide(sizes))
+        parts = self.add(depthwise.CORRELATE, [*operands, self.padding, self.stride, sizes], wide(sizes))
         total = self.add(aten.sum.dim_IntList, [parts, [0], True, None], wide([1, *sizes[1:]]))
         return self.as_result(total, (3, 0, 1, 2), like)

@@ -20,6 +20,8 @@ from fusecut.dialects.attention.problem import Problem, describe, structure
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Graph, Node
 from fusecut.dialects.ir.layout import Layout
+from fusecut.dialects.loops.body import Body, Store
+from fusecut.dialects.scalar import terms
 from fusecut.dialects.target import Target
 
 _NAMES = {"output": "forward", "key_gradient": "backward_keys", "value_gradient": "backward_keys"}
@@ -34,6 +36,13 @@ def _problem(body: Graph | None) -> Problem:
 
 def _name(problem: Problem) -> str:
     return "fusecut_attention_" + next((_NAMES[name] for name in _NAMES if name in problem.named), "backward_queries")
+
+
+def _zeros(problem: Problem, buffer: int, target: Target) -> Body:
+    layout = problem.buffers[buffer]
+    assert layout is not None
+    store = terms.make("store", layout.dtype, (terms.const(0, layout.dtype),), terms.Address(buffer, expr.symbol("a0")))
+    return Body({"a0": layout.numel}, {}, (Store(store),), problem.buffers, problem.device, target)
 
 
 class AttentionBackend(Backend):
@@ -69,7 +78,13 @@ class AttentionBackend(Backend):
             variants = (shared_variants.get((*key, n), partial(LoopVariants, n, [loop])) for n, loop in loops.items())
             return _InTurn([Kernel.of(node, each, fallback) for each in variants])
         if "marks" in problem.named:
-            return AligningKernel.of(node, shared_variants.get(key, lambda: _TiledVariants(problem, target)), fallback)
+            tiled = AligningKernel.of(node, shared_variants.get(key, lambda: _TiledVariants(problem, target)), fallback)
+            if not problem.summed:
+                return tiled
+            zeros = partial(
+                LoopVariants, "fusecut_attention_zeros", [_zeros(problem, x, target) for x in problem.summed]
+            )
+            return _InTurn([Kernel.of(node, shared_variants.get((*key, "zeros"), zeros), fallback), tiled])
         loop = shared_variants.get(
             key, lambda: LoopVariants(f"{_name(problem)}_block", [blocked.body(problem, target)])
         )

@@ -44,7 +44,9 @@ class Formulas:
         self.full = Formula(score, factor, gradient) if is_plain else Formula(whole, None, gradient)
         # Whether a full tile may hold scores that are not moderate, and so has to be treated as a partial one.
         self.is_unbounded = is_plain and score is SCORE
-        self.stores = tuple(map(Store, problem.stores))
+        self.stores = tuple(
+            Store(x, combine="add" if x.data.buffer in problem.summed else None) for x in problem.stores
+        )
         used = [term for formula in (self.partial, self.full) for term in (formula.score, formula.gradient) if term]
         roots = (*(Store(terms.make("use", term.dtype, (term,))) for term in used), *self.stores)
         self.body = Body(dict(zip(AXES, problem.sizes)), {}, roots, problem.buffers, problem.device, target)

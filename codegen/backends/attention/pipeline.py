@@ -217,9 +217,13 @@ class _Team(Block):
             values = step(_tile(self, state[1:3], ring.slot(state[0]), self.pipeline.team), state[3:])
             return [*self._seek(self._next(state[0])), *values]
 
+        if self.plan.holds:
+            self.hold_own()
+            self.pipeline.owned.release(self.own_turn)
         start = self._seek([self.turn, *ring.receive(self.turn)])
         turn, _, _, *results = b.repeat([*start, *carried], lambda state: b.compare("ne", state[1], 0), visit)
         ring.release(turn)
-        self.pipeline.owned.release(self.own_turn)
+        if not self.plan.holds:
+            self.pipeline.owned.release(self.own_turn)
         self.turn = ring.after(turn)
         return results

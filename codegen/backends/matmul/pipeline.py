@@ -11,7 +11,7 @@ from functools import partial
 
 from fusecut.codegen.backends.matmul.epilogue import Epilogue
 from fusecut.codegen.backends.matmul.order import order_of
-from fusecut.codegen.backends.matmul.problem import PIECE, Operand, Problem
+from fusecut.codegen.backends.matmul.problem import PIECE, Operand, Problem, picked_by
 from fusecut.codegen.backends.matmul.schedule import BARRIER_BYTES, CLUSTER, ROWS, TEAMS, Schedule, Tile
 from fusecut.codegen.kernel.builder import Val
 from fusecut.codegen.kernel.cuda_math import CudaArithmetic
@@ -28,7 +28,6 @@ from fusecut.codegen.tiles.cores import (
 )
 from fusecut.codegen.tiles.staging import STAGING_BYTES
 from fusecut.codegen.tiles.tma import MAP_BYTES, Tma
-from fusecut.dialects.ir.expr import Size
 
 # The terms of the sum in a stage.
 DEPTH = PANEL_COLUMNS
@@ -170,7 +169,7 @@ class Pipeline:
     def _gathered_row(self, first: int) -> Val:
         return self.builder.arith("addi", self.builder.arith("divui", self.member, PIECE), first)
 
-    def _copy_rows(self, starts: Sequence[Size], count: Val, depth: Val) -> None:
+    def _copy_rows(self, starts: Sequence[Val], count: Val, depth: Val) -> None:
         """The copy engine picks no rows, so eight of the loader's threads copy each, in its swizzle."""
         b, cores, left = self.builder, self.cores, self.pairs[0][0]
         piece, row = b.arith("remui", self.member, PIECE), self._gathered_row(0)
@@ -180,7 +179,8 @@ class Pipeline:
         is_inside = b.compare("slt", column, cores.word(left.depth))
         for number, start in enumerate(starts):
             place = b.arith("addi", to, number * _GATHERED_AT_ONCE * ROW_BYTES)
-            cores.copy(place, left.buffer, start + cores.position(column), 16, is_inside)
+            valid = b.both(is_inside, b.compare("sge", start, 0))
+            cores.copy(place, left.buffer, cores.position(start) + cores.position(column), 16, valid)
         cores.arrive_after_copies(self._full(count))
 
     def _pass_turn(self) -> None:
@@ -222,14 +222,16 @@ class Pipeline:
         ends(tile).finish([sums[start : start + count] for start in range(0, len(sums), count)])
 
 
-def start_of_row(cores: TensorCores, problem: Problem, row: Val) -> Size:
-    """Where a row of a gathered left factor lies. Past the last row, it is the last one's."""
+def start_of_row(cores: TensorCores, problem: Problem, row: Val) -> Val:
+    """Where a row of a gathered left factor lies, or -1 if it is zeros. Past the last row, it is the last one's."""
     assert problem.gather
     *outer, column = problem.gather.axes
     position = cores.indices.clamped(cores.position(row), problem.rows)[0]
     point = cores.indices.unflatten(position, {axis: problem.gather.axes[axis] for axis in outer})
-    start = Emitter(cores, problem.gather).offset(problem.gather.stores[0].value, point | {column: 0})
-    return cores.indices.named(cores.indices.value(start), 1 << 62)
+    emitter, point[column] = Emitter(cores, problem.gather), 0
+    load, *masks = picked_by(problem.gather)
+    start = cores.indices.value(emitter.offset(load, point))
+    return cores.builder.select(emitter.value(masks[0], point), -1, start) if masks else start
 
 
 def _order(factor: Operand) -> tuple[int, ...]:

@@ -18,14 +18,13 @@ from fusecut.dialects.ir.layout import dense_strides
 from fusecut.dialects.loops import lowering
 from fusecut.dialects.loops.body import Body, Level
 from fusecut.dialects.loops.elements import Unfusable
+from fusecut.dialects.loops.epilogue import ROOT, lower_epilogue
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Term
 from fusecut.dialects.target import Target
 
 # The halves in 16 bytes. The copy engine steps by whole pieces, and each thread of an epilogue takes one at a time.
 PIECE = 8
-# The op of a term that is an element of the matmul's result.
-ROOT = "root"
 _ROWS = "arow"
 
 
@@ -128,7 +127,7 @@ def describe(group: Graph, target: Target) -> Problem:
     ):
         raise Unfusable("it reads what its own kernel computes")
     pairs = tuple((_factor(group, node.args[0], False, gather), _factor(group, node.args[1], True)) for node in matmuls)
-    body = _with_rows(_epilogue(group, result, target), result.layout.sizes[-1])
+    body = _with_rows(lower_epilogue(group, result, target), result.layout.sizes[-1])
     rows, columns, parts, apart = _arrangement(body, expr.product(result.layout.sizes[:-1]), result.layout.sizes[-1])
     _check(body, rows, columns)
     found = Problem(dtype, pairs, summand and _operand(group, summand), body, rows, columns, parts, apart)
@@ -149,20 +148,33 @@ def _ends(node: Node) -> Value | None:
     return ends
 
 
+def picked_by(gather: Body) -> tuple[Term, ...]:
+    """What it loads, and then the mask that makes that zero, if there is one."""
+    value = gather.stores[0].value
+    if value.op == "cast" and (inner := value.args[0]).op == "select":  # halves are selected in float32
+        value = terms.select(inner.args[0], *(each.to(value.dtype) for each in inner.args[1:]))
+    return (value.args[2], value.args[0]) if value.op == "select" and value.args[1].is_const(0) else (value,)
+
+
 def _gather(group: Graph, left: Value, target: Target) -> Body:
-    """Checks that each of the factor's rows is a copy of aligned elements that lie side by side."""
+    """Checks that each of the factor's rows is zeros, or a copy of aligned elements that lie side by side."""
     assert left.root.node
     needed = graph.producers([left.root.node])
     if any(each.node in needed for each in group.outputs) or left.layout.rank != 2 or not left.layout.is_contiguous:
         raise Unfusable("it reads what its own kernel computes")
     (body,) = lowering.lower(Graph(group.args, [node for node in group.nodes if node in needed], [left.root]), target)
     (store, *others), (*_, column) = body.stores, body.axes or [""]
-    load, position = store.value, expr.dot(list(map(expr.symbol, body.axes)), dense_strides(list(body.axes.values())))
+    load, position = (
+        picked_by(body)[0],
+        expr.dot(list(map(expr.symbol, body.axes)), dense_strides(list(body.axes.values()))),
+    )
     if others or body.reduced or load.op != "load" or store.combine or store.address.offset != position + left.offset:
         raise Unfusable("it reads what its own kernel computes")
     start = load.data.offset - expr.symbol(column)
     is_whole = body.axes[column] == left.layout.sizes[1] and body.rows == left.layout.numel
-    indices = (term for term in terms.reachable(load.args) if isinstance(term.data, terms.Address))
+    indices = (
+        term for term in terms.reachable([*load.args, *picked_by(body)[1:]]) if isinstance(term.data, terms.Address)
+    )
     varies = column in expr.symbols(start, *(term.data.offset for term in indices))
     if not is_whole or varies or known_factor(start) % PIECE:
         raise Unfusable("it reads what its own kernel computes")
@@ -170,7 +182,7 @@ def _gather(group: Graph, left: Value, target: Target) -> Body:
 
 
 def _operand(group: Graph, value: Value, gather: Body | None = None) -> Operand:
-    layout, buffer = value.layout, gather.stores[0].value.data.buffer if gather else group.args.index(value.root)
+    layout, buffer = value.layout, picked_by(gather)[0].data.buffer if gather else group.args.index(value.root)
     sizes, missing = layout.sizes, 3 - layout.rank
     strides = tuple(0 if size == 1 else stride for size, stride in zip(sizes, layout.strides))
     return Operand(buffer, value.offset, (1,) * missing + sizes, (0,) * missing + strides)
@@ -188,30 +200,6 @@ def _factor(group: Graph, value: Value, is_right: bool, gather: Body | None = No
     if any(expr.exact_div(step, PIECE) is None for step in (found.offset, pitch, batch)):
         raise Misaligned("the rows of a factor do not start on 16 bytes")
     return found
-
-
-def _epilogue(group: Graph, result: Value, target: Target) -> Body:
-    """The other ops, lowered as if the result were one more operand. If that is to be written, they copy it."""
-    mapping = {result: (stand_in := result.twin())}
-    others = (each.node for each in group.outputs if each.node and each is not result)
-    needed = graph.producers(others, through=lambda node: node is not result.node)
-    if any(node.target in graph.MATMULS for node in needed):
-        raise Unfusable("its epilogue reads a part of the sum")
-    nodes = [node.copy(mapping) for node in group.nodes if node in needed]
-    if result in group.outputs:
-        nodes.append(Node(torch.ops.aten.clone.default, [stand_in, None], [result.twin()]))
-    outputs = [nodes[-1].result if each is result else mapping[each] for each in group.outputs]
-    (body,) = lowering.lower(Graph([*group.args, stand_in], nodes, outputs), target)
-    extra = len(group.args)
-
-    def renumbered(term: Term) -> Term:
-        if term.op not in ("load", "store") or term.data.buffer < extra:
-            return term
-        if term.data.buffer == extra:
-            return terms.make(ROOT, term.dtype, term.args, term.data._replace(buffer=None))
-        return terms.make(term.op, term.dtype, term.args, term.data._replace(buffer=term.data.buffer - 1))
-
-    return replace(body.mapped(renumbered), buffers=body.buffers[:extra] + body.buffers[extra + 1 :])
 
 
 def _with_rows(body: Body, columns: Size) -> Body:

@@ -151,7 +151,7 @@ class Schedule:
         if self.needs_workspace:
             after += (
                 cost.kernel_seconds(body)
-                + 8 * self.shares * elements / processor.bytes_per_second / tuning.cached_speedup
+                + 8 * self.shares * elements / processor.bytes_per_second * tuning.shares_slowdown
             )
         return processor.launch_seconds + tuning.tile_ramp_seconds + max(busy, moving) + after
 

@@ -9,7 +9,7 @@ from functools import partial, reduce
 import torch
 
 from fusecut.codegen.backends.matmul.epilogue import Epilogue
-from fusecut.codegen.backends.matmul.problem import PIECE, ROOT
+from fusecut.codegen.backends.matmul.problem import PIECE
 from fusecut.codegen.backends.matmul.schedule import CLUSTER, ROWS, Schedule
 from fusecut.codegen.kernel.builder import Val
 from fusecut.codegen.tiles.accumulator import Accumulators
@@ -17,6 +17,7 @@ from fusecut.codegen.tiles.cores import WARPGROUP
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.loops.body import Body
+from fusecut.dialects.loops.epilogue import ROOT
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Term
 
