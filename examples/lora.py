@@ -22,7 +22,6 @@ def with_adapters(model: Any) -> Any:
     model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
     model.config.use_cache = False
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    model.disable_input_require_grads()  # only reentrant checkpoints need this hook, and it breaks the graph
     return model
 
 

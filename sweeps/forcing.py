@@ -50,5 +50,5 @@ def skipping_dead_rows() -> AbstractContextManager[None]:
 
 
 def generating_matmuls() -> AbstractContextManager[None]:
-    """Each matmul that is compiled in the block takes an epilogue if a backend can run the two."""
-    return tuned(min_root_gain=-1.0)
+    """Each matmul that is compiled in the block is generated, with its epilogue, if a backend can run it."""
+    return tuned(min_root_gain=-1.0, min_lone_gain=-1.0)

@@ -55,6 +55,17 @@ class _Writer(Draft):
         depth = 8 * self.random.choice([1, 2, 8, 9, 16, self.random.randint(1, 90)])
         return self.factor(self.rows, depth), self.factor(depth, self.columns)
 
+    def gathered(self) -> str:
+        """Rows from a table, times one matrix, or in bfloat16 perhaps one for each group of them."""
+        choose, depth = self.random, 8 * self.random.randint(1, 40)
+        picks = self.given("x", f"noise({len(self.setup)}, [{self.rows}], torch.int64)")
+        rows = f"{self.tensor(16, depth, divisor=4)}[{picks}]"
+        if self.dtype != "bf16" or choose.random() < 0.3:
+            return f"{rows} @ {self.factor(depth, self.columns)}"
+        ends = [*sorted(choose.randint(0, self.rows) for _ in range(choose.randint(0, 5))), self.rows]
+        matrices = self.tensor(len(ends), self.columns, depth, divisor=4)
+        return f"grouped({rows}, {matrices}.mT, {self.given('x', f'indices({ends}).int()')})"
+
     def filled(self, text: str, result: str) -> str:
         shapes = {"M": (*self.batch, self.rows, self.columns), "R": (self.columns,), "C": (self.rows, 1)}
         return programs.with_names(text, {name: self.tensor(*shape) for name, shape in shapes.items()} | {"X": result})
@@ -63,7 +74,8 @@ class _Writer(Draft):
         choose, add = self.random, "torch.baddbmm" if self.batch else "torch.addmm"
         summand = choose.choice(["", "", "R", "M", "C", " @ ".join(self.factors())])
         left, right = self.factors()
-        made = [self.let(self.filled(f"{add}({summand}, {left}, {right})" if summand else f"{left} @ {right}", ""))]
+        product = f"{add}({summand}, {left}, {right})" if summand else f"{left} @ {right}"
+        made = [self.let(self.filled(product if self.batch or choose.random() < 0.75 else self.gathered(), ""))]
         for _ in range(choose.randint(0, 2)):
             made.append(self.let(self.filled(choose.choice(_POINTWISE), made[-1])))
         last = self.let(self.filled(choose.choice(_ENDS), made[-1]))

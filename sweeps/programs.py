@@ -79,6 +79,13 @@ def with_names(text: str, names: dict[str, str]) -> str:
     return re.sub(r"(?<![\w.])[A-Z]\b", lambda letter: names.get(letter[0], letter[0]), text)
 
 
+def _grouped(rows: Tensor, matrices: Tensor, ends: Tensor) -> Tensor:
+    """PyTorch's has no float64."""
+    if rows.dtype != torch.float64:
+        return F.grouped_mm(rows, matrices, offs=ends)
+    return torch.cat([part @ matrix for part, matrix in zip(rows.tensor_split(ends.tolist()), matrices)])
+
+
 def _scope(device: str, floats: dict[str, torch.dtype] = FLOATS) -> dict[str, Any]:
     def noise(seed: int, shape: Sequence[int], dtype: torch.dtype, bound: int = 16) -> Tensor:
         """Multiples of an eighth, or integers, so that every dtype holds them exactly."""
@@ -93,7 +100,7 @@ def _scope(device: str, floats: dict[str, torch.dtype] = FLOATS) -> dict[str, An
         return torch.arange(count, device=device)
 
     scope: dict[str, Any] = {"torch": torch, "F": F, "ops": custom_ops, "checkpoint": checkpoint}
-    scope |= {"noise": noise, "indices": indices, "positions": positions}
+    scope |= {"noise": noise, "indices": indices, "positions": positions, "grouped": _grouped}
     return scope | floats | INTEGERS
 
 
