@@ -1,6 +1,7 @@
 """`flex_attention`, forward and backward in bf16: the profiler's time for all the kernels of a call.
 
 The block mask is made beforehand and is not timed. fusecut does not use it, and its time includes marking the tiles.
+`eager` is cuDNN, for the plain causal variants.
 """
 
 import math
@@ -10,7 +11,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from benchmarks import harness
@@ -88,6 +91,15 @@ def _first_group(given: Problem) -> Tensor:
     return given.score_mod(scores, *index).masked_fill(~given.mask_mod(*index), -math.inf).softmax(-1) @ value
 
 
+def _cudnn(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        return F.scaled_dot_product_attention(query, key, value, is_causal=True, enable_gqa=True)
+
+
+def applies(case: str, contender: Contender) -> bool:
+    return contender.name != "eager" or case.startswith("causal")
+
+
 def prepare(case: str, contender: Contender, args: Namespace) -> Measure:
     torch.manual_seed(0)
     variant = VARIANTS[case]
@@ -95,6 +107,7 @@ def prepare(case: str, contender: Contender, args: Namespace) -> Measure:
     blocks = create_block_mask(given.mask_mod, batch if variant.is_padded else None, None, length, length, "cuda")
     torch.compiler.config.recompile_limit = len(VARIANTS)
     attend = contender.compile(lambda q, k, v: flex_attention(q, k, v, given.score_mod, blocks, enable_gqa=True))
+    attend = _cudnn if contender.name == "eager" else attend
     tangent = torch.randn_like(given.inputs[0])
 
     def call() -> tuple[Tensor, ...]:
@@ -118,8 +131,8 @@ def prepare(case: str, contender: Contender, args: Namespace) -> Measure:
 
 def main() -> int:
     # Without CUDA graphs, whose copies of the inputs and results a whole model would not pay for.
-    args = harness.argument_parser(__doc__, VARIANTS, "inductor,fusecut:cuda_graphs=False").parse_args()
-    results = harness.run("attention", prepare, args, share_workers=True)
+    args = harness.argument_parser(__doc__, VARIANTS, "eager,inductor,fusecut:cuda_graphs=False").parse_args()
+    results = harness.run("attention", prepare, args, applies=applies)
     print_table("Forward and backward", results, "time_us", [])
     return harness.exit_status(results)
 

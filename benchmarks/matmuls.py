@@ -28,7 +28,8 @@ from fusecut.dialects.loops import cost, lowering
 from fusecut.dialects.target import Target, tuned
 from fusecut.frontend import record
 
-LIBRARY, GENERATED = "fusecut:min_root_gain=1e9", "fusecut:min_root_gain=-1"
+LIBRARY, GENERATED = "fusecut:min_root_gain=1e9", "fusecut:min_root_gain=-1:min_lone_gain=-1"
+EXPERTS = 16
 
 
 def gelu(x: Tensor, w: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
@@ -58,9 +59,27 @@ def adapter(x: Tensor, w: Tensor, thin: Tensor, up: Tensor) -> tuple[Tensor, ...
     return (torch.addmm(thin @ up.T, x, w.T),)
 
 
-def scale(x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
-    """Next to no epilogue."""
-    return (F.linear(x, w) * 2,)
+def plain(x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
+    return (F.linear(x, w),)
+
+
+def input_gradient(gradient: Tensor, w: Tensor) -> tuple[Tensor, ...]:
+    return (gradient @ w,)
+
+
+def weight_gradient(gradient: Tensor, x: Tensor) -> tuple[Tensor, ...]:
+    return (gradient.T @ x,)
+
+
+def experts(x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
+    ends = torch.arange(1, EXPERTS + 1, device=x.device, dtype=torch.int32) * (len(x) // EXPERTS)
+    return (F.grouped_mm(x, w.mT, offs=ends),)
+
+
+def experts_swiglu(x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
+    """With the gather of their tokens."""
+    (y,) = experts(x[x[:, 0].argsort(stable=True) // 4], w)
+    return y, F.silu(y.chunk(2, -1)[0]) * y.chunk(2, -1)[1]
 
 
 class Case(NamedTuple):
@@ -77,7 +96,8 @@ class Case(NamedTuple):
             swiglu_gradient: [(k, n), (m, 2 * n)],
             adapter: [(n, k), (m, 16), (n, 16)],
         }
-        return [(m, k), *others.get(function, [(n, k)])]
+        others |= {input_gradient: [(k, n)]} | {each: [(EXPERTS, n, k)] for each in (experts, experts_swiglu)}
+        return [(k, m), (k, n)] if function is weight_gradient else [(m, k), *others.get(function, [(n, k)])]
 
 
 CASES = {
@@ -89,7 +109,11 @@ CASES = {
         swiglu_gradient: [(8192, 1536, 576), (4096, 8192, 2048), (4096, 14336, 4096)],
         logits: [(8192, 49152, 576), (4096, 128256, 2048)],
         adapter: [(4096, 512, 2048), (4096, 8192, 2048), (4096, 2048, 8192), (5003, 4096, 4096)],
-        scale: [(16384, 3072, 768), (4096, 4096, 4096), (1024, 1024, 1024)],
+        plain: [(16384, 2304, 768), (8192, 576, 1536), (4096, 3072, 2048), (4096, 4096, 14336)],
+        input_gradient: [(8192, 3072, 768), (8192, 576, 960), (4096, 8192, 2048)],
+        weight_gradient: [(768, 768, 8192), (512, 2048, 24000), (2304, 768, 16384), (6144, 4096, 4096)],
+        experts: [(32768, 768, 512), (32768, 2048, 1024)],
+        experts_swiglu: [(32768, 1024, 768)],
     }.items()
     for case in (Case(function, *shape) for shape in shapes)
 }

@@ -1,7 +1,7 @@
 """Real tokens a second of TRL's `SFTTrainer` with its defaults: LoRA on a 1B model, and chat-like lengths.
 
 The optimizer and the trainer's own work are included. `inductor` is `torch_compile=True`. The options of `eager` go to
-`SFTConfig`, as in `eager:padding_free=True` and `eager:use_liger_kernel=True`. It needs trl and peft.
+`SFTConfig`, as in `eager:use_liger_kernel=True`. It needs trl and peft, and that contender liger-kernel.
 """
 
 import copy
@@ -26,6 +26,7 @@ from benchmarks.report import print_table
 from benchmarks.results import Result
 from benchmarks.worker import Measure
 
+CONTENDERS = "eager,eager:padding_free=True:max_length=None,eager:use_liger_kernel=True,inductor,fusecut"
 ROWS, CHECKED_STEPS = 8, 3
 # Of the losses and of the gradients' norms, in bfloat16.
 TOLERANCE = 0.03
@@ -90,7 +91,7 @@ def prepare(case: str, contender: Contender, args: Namespace) -> Measure:
 
 
 def main() -> int:
-    parser = harness.argument_parser(__doc__, ["sft"], "eager,eager:padding_free=True,inductor,fusecut")
+    parser = harness.argument_parser(__doc__, ["sft"], CONTENDERS)
     parser.add_argument("--steps", type=harness.positive, default=100, help="timed steps (%(default)s)")
     parser.add_argument("--warm-up", type=harness.positive, default=8, help="steps before those (%(default)s)")
     results = harness.run("sft", prepare, parser.parse_args())

@@ -225,7 +225,7 @@ class Tuning:
     block_scores: tuple[int, int] = (1 << 22, 1 << 25)
     # Times relative to the library's without a mask. Ours is light on Hopper, without dropout, up to this size of head.
     max_narrow_head: int = 64
-    light_attention_slowdown: float = 1.15
+    light_attention_slowdown: float = 1.0
     heavy_attention_slowdown: float = 1.4
     masked_library_slowdown: float = 2.0
     dense_bias_slowdown: float = 2.5
@@ -244,9 +244,8 @@ class Tuning:
     # On Hopper, attention of this many queries and keys is loaded through TMA, if so many stages fit.
     min_pipelined_length: int = 512
     min_attention_stages: int = 3
-    # What a team's thread needs beside its accumulators, with a light score function and with any other.
-    light_team_registers: int = 32
-    heavy_team_registers: int = 64
+    # What a team's thread needs beside its accumulators.
+    spare_team_registers: int = 40
     # Streamed matrices of this size stay in L2, so the longest rows of all samples can come first.
     max_shared_attention_bytes: int = 24 * MIB
     # With a fixed number of queries below this, most of a tile would be idle.
@@ -305,6 +304,10 @@ class Tuning:
     size_step: int = 8
     min_rounded_ratio: int = 3
     max_rounded_sizes: int = 512
+    # A recording takes this many times as long as queueing the work. Where sizes vary and it would be repaid only after
+    # more than so many replays, a set of sizes must first come that often.
+    recording_slowdown: float = 5.0
+    max_calls_to_repay: int = 8
     # The sets of sizes within one step that have a pool each.
     max_lanes: int = 3
     # For each set of sizes: how often a step is recorded, and how many of its calls.

@@ -20,6 +20,7 @@ from fusecut.codegen.iree import compiler
 from fusecut.codegen.kernel.kernel import Kernel
 from fusecut.dialects.attention import ops
 from fusecut.dialects.target import H100, Target, assuming, for_gpu
+from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.backend import compile_graph
 from fusecut.pipelines.options import Options
 from fusecut.runtime.cuda import ptx_and_shared_bytes
@@ -372,13 +373,23 @@ def test_the_kernels_assemble(instruction, size, fn, monkeypatch):
     ]
     assert len(problems) == 3
     for problem in problems:
-        formulas = Formulas(problem, Target(cpu=replace(H100, matrix_instruction=instruction)))
+        formulas = Formulas(
+            problem, Target(cpu=replace(H100, matrix_instruction=instruction), tuning=Tuning(min_pipelined_length=64))
+        )
         for dispatch in schedule.make_variant("attention", problem, formulas, {}).dispatches:
             ptx, _ = ptx_and_shared_bytes(compiler.wait(dispatch.source, Target().architecture))
-            assert (b"wgmma.mma_async" if instruction == "wgmma" else b"mma.sync") in ptx
+            assert (b"wgmma.mma_async" if instruction == "wgmma" else b"mma.sync") in ptx or "maps" in dispatch.name
+            assert (b"tensormap" in ptx) == (size == 256 and "query_gradient" not in problem.named)
             if shutil.which("ptxas"):
                 command = ["ptxas", "-arch=sm_90a", "-o", "/dev/null", "-"]
                 subprocess.run(command, input=ptx, check=True)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.parametrize("seed", range(30, 54))
+def test_any_heads_and_lengths_through_tma(seed, tune):
+    tune(min_pipelined_length=1, max_narrow_head=0)
+    sweep.check(sweep.random_case(seed, is_small=False), "cuda")
 
 
 def test_a_bias_gathered_from_a_table_for_each_query_is_made_once(cores):

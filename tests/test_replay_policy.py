@@ -120,6 +120,15 @@ def test_sizes_that_a_collator_rounds_are_captured_when_they_first_come(captures
     assert step(target, 8) == "f0 b0" and step(target, 16) == "f3 b3"
 
 
+@pytest.mark.parametrize(("busy_ms", "steps"), [(10, 1), (38, 20), (60, None)])
+def test_a_size_among_many_must_come_as_often_as_its_recording_takes_to_repay(busy_ms, steps, captures, monkeypatch):
+    monkeypatch.setattr(timing, "_least", lambda timings: (0.04, 0.05))
+    target = new_replayer(tangents=rounded_sizes, busy_seconds=lambda args: busy_ms / 1000 - 1e-9)
+    for size in (8, 16, 24, 32, 40):
+        step(target, size)
+    assert next((number for number in range(1, 40) if step(target, 48)), None) == steps
+
+
 def test_a_multiple_among_arbitrary_sizes_is_not(captures):
     target = new_replayer(tangents=rounded_sizes)
     assert not any(step(target, size) for size in range(9, 60))

@@ -27,6 +27,8 @@ class Demands(NamedTuple):
     footprint: Callable[[Sequence[Any]], int | None]
     budget: int | None
     tuning: Tuning
+    # Given the sizes, how long both functions keep the GPU busy.
+    busy_seconds: Callable[[Mapping[str, int]], float]
     # Given forward's sizes, the likely values of those that only backward has.
     later_sizes: Callable[[Mapping[str, int]], Mapping[str, int]] = lambda sizes: {}
 
@@ -79,15 +81,18 @@ def _replayer(
     nbytes = sum(each.layout.numel * each.layout.dtype.itemsize for each in made)
     needed = expr.symbols(nbytes).union(*(each.layout.symbols for each in later if each.layout))
 
+    def all_sizes(args: Sequence[Any]) -> Mapping[str, int]:
+        return {**(sizes := signature.sizes_given(forward, args)), **demands.later_sizes(sizes)}
+
     def tangents(args: Sequence[Any]) -> list[Shape | int | None]:
-        sizes = signature.sizes_given(forward, args)
-        return list(map(partial(_shape, {**sizes, **demands.later_sizes(sizes)}), later))
+        return list(map(partial(_shape, all_sizes(args)), later))
 
     def saved_bytes(args: Sequence[Any]) -> int:
         return expr.evaluate(nbytes, signature.sizes_given(forward, args))
 
     if needed <= {arg.attrs.get(attr.SIZE) for arg in (*forward.args, *later)}:
         functions = functions._replace(tangents=tangents, saved_bytes=saved_bytes)
+        functions = functions._replace(busy_seconds=lambda args: demands.busy_seconds(all_sizes(args)))
     return (Lanes if functions.backward and functions.varying else Replayer)(functions)
 
 

@@ -87,40 +87,13 @@ class TensorCores(CudaPrimitives):
         """Nothing that follows from the result is computed any earlier, where it would hold registers."""
         return self.assembly("mov.b32 $0, $1;", ["i32"], [word])[0]
 
-    def dot(self, left: SharedTile | Sequence[Val], right: SharedTile) -> list[Val]:
-        """Starts to multiply a tile, or what `held` has of it, by the transpose of another of its width."""
+    def dot(self, pairs: Sequence[tuple[SharedTile, SharedTile]]) -> list[list[Val]]:
+        """For each two tiles of one width: the first times the transpose of the second."""
         raise NotImplementedError
 
-    def dot_add(self, sums: Sequence[Val], packed: Sequence[Val], tile: SharedTile) -> list[Val]:
-        """Starts to add a square of packed halves in registers, times a tile that is as wide as the sums."""
+    def dot_add(self, triples: Sequence[tuple[Sequence[Val], Sequence[Val], SharedTile]]) -> list[list[Val]]:
+        """For each: sums, plus a square of packed halves in registers times a tile that is as wide as the sums."""
         raise NotImplementedError
-
-    def await_dots(self, pending: int, sums: Sequence[Val] = ()) -> list[Val]:
-        """Until only the last `pending` that were started are under way. Their results must pass through it."""
-        return list(sums)
-
-    def load_matrices(self, addresses: Sequence[Val], transposed: bool) -> list[list[Val]]:
-        """For each address, one word of each of four 8 x 8 matrices. Lane 8 * m + r points at row r of matrix m."""
-        code = f"ldmatrix.sync.aligned.m8n8.x4{'.trans' * transposed}.shared.b16 {slots(0, 4)}, [$4];"
-        return [self.assembly(code, ["i32"] * 4, [address]) for address in addresses]
-
-    def _bits(self, shift: int, mask: int) -> Val:
-        return self.builder.arith("andi", self.builder.arith("shrui", self.number, shift), mask)
-
-    def _address(self, tile: SharedTile, row: Val, is_second: Val, block_row: int, block_column: int) -> Val:
-        """Of a row in a block of 16 x 16, and of its first piece or its second."""
-        b, piece = self.builder, 2 * block_column
-        swizzled = b.arith("xori", b.arith("xori", is_second, b.arith("andi", row, 7)), piece % 8)
-        inside = b.arith("addi", b.arith("muli", row, ROW_BYTES), b.arith("muli", swizzled, 16))
-        return b.arith(
-            "addi", b.arith("addi", tile.address, inside), piece // 8 * PANEL_BYTES + block_row * DEPTH * ROW_BYTES
-        )
-
-    def held(self, tile: SharedTile) -> list[Val]:
-        """This thread's part of a left factor in registers: four words for each step of 16 columns."""
-        row, count = self.builder.arith("ori", self._bits(1, 48), self._bits(0, 15)), padded(tile.columns) // DEPTH
-        addresses = [self._address(tile, row, self._bits(4, 1), 0, step) for step in range(count)]
-        return [word for words in self.load_matrices(addresses, transposed=False) for word in words]
 
     def assembly(
         self,

@@ -155,4 +155,9 @@ class Tma(Wgmma):
                 operands += [descriptor(right, 0, depth, transposed[1])]
                 given = f"${slot}, ${slot + 1}, 1, 1, 1, {int(transposed[0])}, {int(transposed[1])}"
                 code.append(self._instruction(slab * count, count, given))
-        return self._start(code, len(sums), operands, sums)
+        text = " ".join(["wgmma.fence.sync.aligned;", *code, "wgmma.commit_group.sync.aligned;"])
+        return self.assembly(text, ["f32"] * len(sums), operands, sums)
+
+    def await_dots(self, pending: int, sums: Sequence[Val] = ()) -> list[Val]:
+        """Until only the last `pending` calls of `start_dots` are under way."""
+        return self.assembly(f"wgmma.wait_group.sync.aligned {pending};", ["f32"] * len(sums), [], sums)

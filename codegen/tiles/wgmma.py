@@ -47,31 +47,33 @@ class Wgmma(TensorCores):
         shape = f"m{TILE}n{2 * count}k{DEPTH}.f32.{self.half}.{self.half}"
         return f"wgmma.mma_async.sync.aligned.{shape} {slots(first, count)}, {operands};"
 
-    def _start(self, code: Sequence[str], count: int, operands: Sequence[Val], initial: Sequence[Val]) -> list[Val]:
-        text = " ".join(["wgmma.fence.sync.aligned;", *code, "wgmma.commit_group.sync.aligned;"])
-        return self.assembly(text, ["f32"] * count, operands, initial)
+    def _run(self, code: list[str], counts: list[int], operands: list[Val], initial: list[Val]) -> list[list[Val]]:
+        ending = "wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"
+        text = " ".join(["wgmma.fence.sync.aligned;", *code, ending])
+        results = iter(self.assembly(text, ["f32"] * sum(counts), operands, initial))
+        return [[next(results) for _ in range(count)] for count in counts]
 
-    def await_dots(self, pending: int, sums: Sequence[Val] = ()) -> list[Val]:
-        return self.assembly(f"wgmma.wait_group.sync.aligned {pending};", ["f32"] * len(sums), [], sums)
-
-    def dot(self, left: SharedTile | Sequence[Val], right: SharedTile) -> list[Val]:
+    def dot(self, pairs: Sequence[tuple[SharedTile, SharedTile]]) -> list[list[Val]]:
         count, code, operands = TILE // 2, list[str](), list[Val]()
-        for step, column in enumerate(range(0, padded(right.columns), DEPTH)):
-            slot, offset = count + len(operands), column // PANEL_COLUMNS * PANEL_BYTES + 2 * (column % PANEL_COLUMNS)
-            # After the factors: whether to add, their signs, and whether those in shared memory are transposed.
-            if isinstance(left, SharedTile):
+        for number, (left, right) in enumerate(pairs):
+            for column in range(0, padded(left.columns), DEPTH):
+                slot = count * len(pairs) + len(operands)
+                offset = column // PANEL_COLUMNS * PANEL_BYTES + 2 * (column % PANEL_COLUMNS)
                 operands += [self._descriptor(left.address, offset), self._descriptor(right.address, offset)]
-                given = f"${slot}, ${slot + 1}, {int(step > 0)}, 1, 1, 0, 0"
-            else:
-                operands += [*left[4 * step :][:4], self._descriptor(right.address, offset)]
-                given = f"{slots(slot, 4)}, ${slot + 4}, {int(step > 0)}, 1, 1, 0"
-            code.append(self._instruction(0, count, given))
-        return self._start(code, count, operands, [])
+                # Whether to add, the operands' signs, and whether either is transposed.
+                flags = f"{int(column > 0)}, 1, 1, 0, 0"
+                code.append(self._instruction(number * count, count, f"${slot}, ${slot + 1}, {flags}"))
+        return self._run(code, [count] * len(pairs), operands, [])
 
-    def dot_add(self, sums: Sequence[Val], packed: Sequence[Val], tile: SharedTile) -> list[Val]:
-        code, operands = list[str](), list[Val]()
-        for step in range(TILE // DEPTH):
-            slot = len(sums) + len(operands)
-            operands += [*packed[4 * step :][:4], self._descriptor(tile.address, step * DEPTH * ROW_BYTES, PANEL_BYTES)]
-            code.append(self._instruction(0, len(sums), f"{slots(slot, 4)}, ${slot + 4}, 1, 1, 1, 1"))
-        return self._start(code, len(sums), operands, sums)
+    def dot_add(self, triples: Sequence[tuple[Sequence[Val], Sequence[Val], SharedTile]]) -> list[list[Val]]:
+        counts, code, operands = [len(sums) for sums, _, _ in triples], list[str](), list[Val]()
+        for number, (sums, packed, tile) in enumerate(triples):
+            for step in range(TILE // DEPTH):
+                slot = sum(counts) + len(operands)
+                operands += [
+                    *packed[4 * step : 4 * step + 4],
+                    self._descriptor(tile.address, step * DEPTH * ROW_BYTES, PANEL_BYTES),
+                ]
+                given = f"{slots(slot, 4)}, ${slot + 4}, 1, 1, 1, 1"
+                code.append(self._instruction(sum(counts[:number]), len(sums), given))
+        return self._run(code, counts, operands, [value for sums, _, _ in triples for value in sums])

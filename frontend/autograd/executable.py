@@ -134,7 +134,10 @@ class Executable:
 
     def replayed(self, programs: Mapping[str, Program], runs: Runs, **further: Any) -> Runs:
         module, budget = self.compiled.module, self.options.memory_budget
-        demands = Demands(self.optimized.written_late, partial(_footprint, module), budget, module.tuning, **further)
+        busy = skipping.timer([each.graph for each in programs.values()], module.target)
+        demands = Demands(
+            self.optimized.written_late, partial(_footprint, module), budget, module.tuning, busy, **further
+        )
         return replayed(programs, runs, self.optimized.objects, demands)
 
 

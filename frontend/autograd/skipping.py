@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from fusecut.dialects import matmul
@@ -30,6 +31,12 @@ def seconds(operations: Size, sizes: Mapping[str, int], like: Node, target: Targ
     layout, known = like.args[0].layout, expr.example_values(expr.symbols(operations)) | dict(sizes)
     rate = matmul.matrix_rate(target, layout.device, layout.dtype.itemsize)
     return expr.evaluate(operations, known) / rate * target.tuning.step_to_matmuls
+
+
+def timer(functions: Sequence[Graph], target: Target) -> Callable[[Mapping[str, int]], float]:
+    """Estimates their time at given sizes from their matmuls, or gives 0 if they have none."""
+    largest = max(matmuls(functions), key=lambda node: expr.example(matmul.operations(node)), default=None)
+    return partial(seconds, work(functions), like=largest, target=target) if largest else lambda sizes: 0
 
 
 def _may_pay(module: Module, functions: Iterable[Graph]) -> bool:

@@ -49,6 +49,8 @@ class Functions(NamedTuple):
     # Given forward's arguments: those of backward that are not saved, and the bytes that forward makes for it.
     tangents: Callable[[Sequence[Any]], list[Shape | int | None] | None] = lambda args: None
     saved_bytes: Callable[[Sequence[Any]], int] = lambda args: 0
+    # Given the same: an estimate of how long both keep the GPU busy, or 0.
+    busy_seconds: Callable[[Sequence[Any]], float] = lambda args: 0
 
 
 class Capture:

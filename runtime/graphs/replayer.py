@@ -294,7 +294,7 @@ class Replayer:
             else:
                 sized.recordings_left = 0
             return False
-        if not self._is_alone(sized):
+        if not self._repays(sized, args) or not self._is_alone(sized):
             return False
         others = [other for other in self.by_sizes.values() if other.captures]
         if not self._adds_nothing(sized) and not self._makes_room(sized, args, copied_bytes):
@@ -308,6 +308,15 @@ class Replayer:
         if any(other.captures and other.stream != sized.stream for other in others):
             sized.recordings_left = 0
         return sized.recordings_left > 0
+
+    def _repays(self, sized: Sized, args: Sequence[Any]) -> bool:
+        """With many sizes, recordings that gain little would take more time than a short run gets back."""
+        if len(self.by_sizes) == 1 or not (busy := self.functions.busy_seconds(args)):
+            return True
+        sized.calls += 1
+        return timing.calls_to_repay(sized.timings, busy, self.tuning) <= max(
+            sized.calls, self.tuning.max_calls_to_repay
+        )
 
     def _adds_nothing(self, sized: Sized) -> bool:
         """Whether the pool has held a call that is at least as large."""

@@ -27,7 +27,8 @@ class Sized:
         self.recordings_left = self.tuning.max_recordings
         self.misses: Counter[int] = Counter()
         self.is_stale = False
-        self.calls_to_wait = 0
+        # The calls that could have been recorded since the last recording.
+        self.calls = self.calls_to_wait = 0
         self.timings: list[Timing] = []
         self.addresses: dict[int, int] | None = None
         self.moving: set[int] = set()  # the arguments whose address has changed
@@ -66,6 +67,7 @@ class Sized:
 
     def forget_captures(self) -> None:
         self.captures, self.misses, self.is_stale, self.replays = {}, Counter(), False, 0
+        self.calls = 0
 
     def give_up_captures(self) -> None:
         """It costs a recording, unless they have paid."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Sequence
 from typing import Any
@@ -44,11 +45,21 @@ class Timing:
         return sum(start.elapsed_time(end) for start, end in self.events) / 1000
 
 
+def _least(timings: Sequence[Timing]) -> tuple[float, float]:
+    """Of the host and the GPU. An early call may be held up by loading, or by another process on the GPU."""
+    alike = [timing for timing in timings if len(timing.events) == len(timings[-1].events)]
+    return min(timing.host for timing in alike), min(timing.device for timing in alike)
+
+
+def calls_to_repay(timings: Sequence[Timing], busy_seconds: float, tuning: Tuning) -> float:
+    """The replays that save as much time as their recording takes, given how long the GPU has work to do."""
+    host = _least(timings)[0]
+    saved = host + min(host, tuning.max_other_seconds) - busy_seconds
+    return tuning.recording_slowdown * host / saved if saved > 0 else math.inf
+
+
 def favour_a_graph(timings: Sequence[Timing], argument_bytes: int, gradient_bytes: int, tuning: Tuning) -> bool:
-    """The least times count, as an early call may be held up by loading, or by another process on the GPU."""
-    last = timings[-1]
-    alike = [timing for timing in timings if len(timing.events) == len(last.events)]
-    host, device = min(timing.host for timing in alike), min(timing.device for timing in alike)
+    last, (host, device) = timings[-1], _least(timings)
     copied_bytes = last.result_bytes + gradient_bytes
     replay = tuning.replay_seconds * len(last.events) + (copied_bytes + argument_bytes) / tuning.copy_bytes_per_second
     other = host if copied_bytes < tuning.large_copy_bytes else min(host, tuning.max_other_seconds)

@@ -45,11 +45,8 @@ def emit(block: Block, formulas: Formulas) -> None:
     def split(values: list[Val], sizes: list[int]) -> list[list[Val]]:
         return [values[sum(sizes[:number]) :][:size] for number, size in enumerate(sizes)]
 
-    def take(tile: Tile, carried: list[Val], products: list[list[Val]], is_full: bool) -> list[Val]:
-        """The tensor cores make the weights' gradients while the threads make the weights."""
-        if plan.overlap:
-            products = [block.products(tile, number) for number in range(len(plan.own))]
-            products[0] = cores.await_dots(len(products) - 1, products[0])
+    def factors(tile: Tile, products: list[list[Val]], is_full: bool) -> list[Val]:
+        """For each result, the packed square that multiplies its streamed matrix."""
         evaluation, of_columns = Evaluation(block, formulas, tile, products[0], is_full), cache(block.of_columns)
 
         def known(plane: int, element: int) -> Val:
@@ -62,38 +59,24 @@ def emit(block: Block, formulas: Formulas) -> None:
             return b.intrinsic("fma", shifted, LOG2_E, known(ops.LOG_SCALE, element))
 
         weights = [cores.exp2(exponent(*each)) for each in enumerate(evaluation.scores())]
-        made: list[list[Val]] = []
-        for name, sums in zip(plan.results, split(carried, counts)):
-            if name == "value_gradient":
-                values = dropout.apply(tile, weights)
-            else:
-                later = (
-                    cores.await_dots(len(made) if plan.overlap == 2 else 0, products[1])
-                    if plan.overlap
-                    else products[1]
-                )
-                scaled = (b.arith("mulf", value, dropout.scale) for value in dropout.apply(tile, later))
+        packed: list[Val] = []
+        for name in plan.results:
+            values = dropout.apply(tile, weights if name == "value_gradient" else products[1])
+            if name != "value_gradient":
+                scaled = (b.arith("mulf", value, dropout.scale) for value in values)
                 excess = [b.arith("subf", value, known(ops.DELTA, element)) for element, value in enumerate(scaled)]
                 values = evaluation.gradients([b.arith("mulf", *pair) for pair in zip(weights, excess)])
-            packed = block.accumulators.packed(values)
-            made.append(
-                cores.dot_add(sums, packed, block.streamed(tile, _SUMMED[name])) if plan.overlap == 2 else packed
-            )
-        flat = [value for each in made for value in each]
-        return cores.await_dots(0, flat) if plan.overlap == 2 else flat
+            packed += block.accumulators.packed(values)
+        return packed
 
     def step(tile: Tile, carried: list[Val]) -> list[Val]:
         prefetch(block, formulas, tile)
-        is_full, products = counts_as_full(tile), []
-        if not plan.overlap:
-            started = [value for number in range(len(plan.own)) for value in block.products(tile, number)]
-            products = split(cores.await_dots(0, started), [TILE // 2] * len(plan.own))
-        made = b.branch(is_full, *(partial(take, tile, carried, products, each) for each in (True, False)))
-        if plan.overlap == 2:
-            return made
+        pairs, is_full = zip(plan.own, plan.streamed), counts_as_full(tile)
+        products = cores.dot([(block.own(a), block.streamed(tile, c)) for a, c in pairs])
+        packed = b.branch(is_full, partial(factors, tile, products, True), partial(factors, tile, products, False))
         tiles = [block.streamed(tile, _SUMMED[name]) for name in plan.results]
-        sums = map(cores.dot_add, split(carried, counts), split(made, [TILE // 4] * len(counts)), tiles)
-        return cores.await_dots(0, [value for part in sums for value in part])
+        sums = cores.dot_add(list(zip(split(carried, counts), split(packed, [TILE // 4] * len(counts)), tiles)))
+        return [value for part in sums for value in part]
 
     if len(problem.stores) > len(problem.summed) and problem.skips_empty_tiles:
         block.each_empty_tile(partial(_store_zeros, block))

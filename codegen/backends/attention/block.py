@@ -41,9 +41,6 @@ class Plan:
     # With these a further warpgroup loads through TMA: the stages of streamed matrices, and of the block's own.
     stages: int = 0
     own_stages: int = 1
-    # Whether its own rows stay in registers, which spares the tensor cores reading them at each step.
-    holds: bool = False
-    overlap: int = 0
     # Whether the longest rows of all samples come first. Else one sample's blocks run together, and share L2.
     by_rows: bool = False
 
@@ -94,7 +91,6 @@ class Block:
 
     # Where this warpgroup's own matrices lie.
     own_tiles: Val
-    _held: dict[str, list[Val]]
 
     def __init__(self, problem: Problem, plan: Plan, cores: TensorCores, number: Size) -> None:
         self.problem, self.plan, self.cores = problem, plan, cores
@@ -141,15 +137,6 @@ class Block:
 
     def own(self, name: str) -> SharedTile:
         return self._among(self.own_tiles, self.plan.own, name)
-
-    def hold_own(self) -> None:
-        """Call it once they are loaded."""
-        self._held = {name: self.cores.held(self.own(name)) for name in self.plan.own}
-
-    def products(self, tile: Tile, number: int) -> list[Val]:
-        """Starts to multiply one of its own matrices by the streamed one that goes with it."""
-        own, streamed = self.plan.own[number], self.plan.streamed[number]
-        return self.cores.dot(self._held[own] if self.plan.holds else self.own(own), self.streamed(tile, streamed))
 
     def streamed(self, tile: Tile, name: str) -> SharedTile:
         return self._among(tile.stage, self.plan.streamed, name)

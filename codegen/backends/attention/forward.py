@@ -55,14 +55,14 @@ def emit(block: Block, formulas: Formulas) -> None:
 
     def step(tile: Tile, carried: list[Val]) -> list[Val]:
         prefetch(block, formulas, tile)
-        products = cores.await_dots(0, block.products(tile, 0))
+        (products,) = cores.dot([(block.own("query"), block.streamed(tile, "key"))])
         is_full, tops = tile.is_full, list[Val]()
         if formulas.is_unbounded:
             is_full, *tops = b.branch(is_full, partial(look_at, products), lambda: [tile.is_full, *carried[:2]])
         branch = partial(softmax, tile, products, carried)
         results = b.branch(is_full, partial(branch, True, tops), partial(branch, False, []))
         output = accumulators.scaled(carried[4:], results[4:6])
-        return results[:4] + cores.await_dots(0, cores.dot_add(output, results[6:], block.streamed(tile, "value")))
+        return results[:4] + cores.dot_add([(output, results[6:], block.streamed(tile, "value"))])[0]
 
     initial = [-math.inf] * 2 + [0.0] * (2 + width(problem, "value") // 2)
     final = block.stream([b.constant(value, "f32") for value in initial], step)

@@ -77,10 +77,6 @@ class Lockstep(Block):
         for name in self.plan.own:
             matrix = self._matrix(name, self.head * self.group, self.has_row)
             shared.load(self.cores, self.own(name), matrix, self.first_row, WARPGROUP)
-        if self.plan.holds:
-            self.cores.finish_copies()
-            self.cores.barrier()
-            self.hold_own()
         return shared.stream(
             self.cores,
             self,

@@ -21,7 +21,7 @@ from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 
 # The registers of a team's threads and of the loader's, by the number of teams. All must fit what the launch has.
-REGISTERS = {2: (232, 40), 3: (160, 32), 4: (112, 32)}
+REGISTERS = {2: (232, 40), 3: (160, 32)}
 # Four tensor maps, and the counter.
 WORKSPACE_BYTES = 5 * MAP_BYTES
 _NEEDED, _FULL, _HEAD_SHIFT = 1, 2, 8
@@ -217,13 +217,9 @@ class _Team(Block):
             values = step(_tile(self, state[1:3], ring.slot(state[0]), self.pipeline.team), state[3:])
             return [*self._seek(self._next(state[0])), *values]
 
-        if self.plan.holds:
-            self.hold_own()
-            self.pipeline.owned.release(self.own_turn)
         start = self._seek([self.turn, *ring.receive(self.turn)])
         turn, _, _, *results = b.repeat([*start, *carried], lambda state: b.compare("ne", state[1], 0), visit)
         ring.release(turn)
-        if not self.plan.holds:
-            self.pipeline.owned.release(self.own_turn)
+        self.pipeline.owned.release(self.own_turn)
         self.turn = ring.after(turn)
         return results
