@@ -392,6 +392,22 @@ def test_any_heads_and_lengths_through_tma(seed, tune):
     sweep.check(sweep.random_case(seed, is_small=False), "cuda")
 
 
+@pytest.mark.slow
+def test_the_gradient_of_a_table_in_flex_attention_is_a_kernel(cores):
+    def fn(q, k, v, table):
+        return flex_attention.flex_attention(q, k, v, lambda score, b, h, i, j: score + table[h, i - j + 72])
+
+    def plain(q, k, v, table):
+        n = torch.arange(72, device=cores)
+        return (q @ k.mT / 4 + table[:, n[:, None] - n + 72]).softmax(-1) @ v
+
+    args, tangent = [*matrices(cores, 72, heads=2), noise(cores, 2, 144, grad=True, dtype=HALF)], noise(cores, 72, 16)
+    with observing() as observed:
+        runs = [torch.autograd.grad((each(*args) * tangent).sum(), args) for each in (fusecut.compile(fn), plain)]
+    torch.testing.assert_close(*runs, rtol=5e-2, atol=5e-2)
+    assert stores_no_scores(observed) and not any("scatter" in op or "index_put" in op for op in observed.ops())
+
+
 def test_a_bias_gathered_from_a_table_for_each_query_is_made_once(cores):
     def fn(q, k, v):
         n = torch.arange(q.shape[-2], device=q.device)

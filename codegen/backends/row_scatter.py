@@ -112,9 +112,10 @@ class _Threads:
     def merge(self, valid: Any, row: Size, index: Val, value: Val) -> None:
         if (dtype := self.layouts[SOURCE].dtype) != torch.float32:
             value = self.primitives.arithmetic.cast(value, dtype, torch.float32)
-        index, value = (self.builder.select(valid, each, 0) for each in (index, value))
         place = row * self.length + self.indices.named(index, self.length)
-        self.primitives.merge("add", torch.float32, self.sums, place, value)
+        # An atomic in shared memory is a loop, and under a mask most values are zeros.
+        matters = self.builder.both(valid, self.builder.compare("une", value, 0.0))
+        self.builder.when(matters, partial(self.primitives.merge, "add", torch.float32, self.sums, place, value))
 
     def store(self, matrix: list[Size], first: Size, lanes: int, numbers: list[Size]) -> None:
         primitives, layout = self.primitives, self.layouts[RESULT]

@@ -172,3 +172,9 @@ rule("prims.clone.default")(lambda x, memory_format: x.clone())
 _SAME_IN_TORCH = "add sub mul neg abs eq ne lt le gt ge maximum minimum exp log sqrt"
 for _name in _SAME_IN_TORCH.split():
     rule(f"prims.{_name}.default")(getattr(torch, _name))
+
+
+@rule("flex_lib.zeros_and_scatter.default")
+def zeros_and_scatter(shape: list[int], indices: list[Tensor], values: Tensor) -> Tensor:
+    """The gradient of a table that `flex_attention`'s score function reads."""
+    return aten.index_put((wide := widened(values)).new_zeros(shape), indices, wide, accumulate=True)

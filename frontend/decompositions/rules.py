@@ -23,7 +23,7 @@ def rule(names: str) -> Callable[[F], F]:
     """Registers a function for the named overloads."""
 
     def register(function: F) -> F:
-        RULES.update((name if name.startswith("prims.") else f"aten.{name}", function) for name in names.split())
+        RULES.update((name if name.count(".") > 1 else f"aten.{name}", function) for name in names.split())
         return function
 
     return register

@@ -182,6 +182,8 @@ class _Former:
             total, graph.VIEW, [made], Layout.contiguous(total.result.layout.sizes, wide.dtype, wide.device)
         )
         self.builder.rewrite(total, graph.cast_arguments(view, total.result.layout.dtype), aten._to_copy.default)
+        if view.layout == total.result.layout:
+            self.builder.replace(total.result, view)
         return made.node
 
     def ops_of(self, elements: ScoreElements) -> list[Node]:

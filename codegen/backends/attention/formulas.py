@@ -14,6 +14,7 @@ from fusecut.codegen.tiles.accumulator import Mapped, distance_of, half_of
 from fusecut.dialects.attention.ops import TILE
 from fusecut.dialects.attention.problem import Problem
 from fusecut.dialects.attention.scores import AXES, GRADIENT, SCORE, axes_of, split_factor, streamlined
+from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.loops.body import Body, Store
 from fusecut.dialects.scalar import terms
@@ -23,6 +24,8 @@ from fusecut.dialects.target import Target
 # A fused multiply-add prepares a weight from a score that is not rounded, less a peak that is. They differ by up to
 # half a unit in the last place, which here is 2⁻¹³ of the weight. From 2³⁰ on, the weight would overflow.
 _MODERATE = 2048.0
+# The adjacent columns that four threads hold.
+_RUN = 8
 
 
 class Formula(NamedTuple):
@@ -44,6 +47,9 @@ class Formulas:
         self.full = Formula(score, factor, gradient) if is_plain else Formula(whole, None, gradient)
         # Whether a full tile may hold scores that are not moderate, and so has to be treated as a partial one.
         self.is_unbounded = is_plain and score is SCORE
+        loads = (term for term in terms.reachable([self.full.score]) if term.op == "load" and not term.args)
+        dense = [term for term in loads if axes_of(term) >= set(AXES[2:])]
+        self.dense_bias = dense[0] if len(dense) == 1 else None
         self.stores = tuple(
             Store(x, combine="add" if x.data.buffer in problem.summed else None) for x in problem.stores
         )
@@ -61,21 +67,26 @@ def are_moderate(block: Block, values: Sequence[Val], factor: float = 1) -> Val:
 
 def prefetch(block: Block, formulas: Formulas, tile: Tile) -> None:
     """Starts the loads of a bias for each score, so that they are under way while the tile is multiplied."""
-    loads = (term for term in terms.reachable([formulas.full.score]) if term.op == "load" and not term.args)
-    dense = [term for term in loads if axes_of(term) >= set(AXES[2:])]
-    if len(dense) == 1 and not block.is_ragged:
+    if formulas.dense_bias:
         emitter = Emitter(block.cores, formulas.body)
         for element in range(TILE // 2):
-            emitter.value(dense[0], _point(block, tile, element, False)[0])
+            emitter.value(formulas.dense_bias, _point(block, tile, element, block.is_ragged)[0])
 
 
 def _point(block: Block, tile: Tile, element: int, is_ragged: bool) -> tuple[dict[str, Size], Val]:
-    """Where one of a thread's elements lies, within the matrix, and its column, which may lie outside."""
-    start, step = block.builder.arith("addi", tile.first, block.column), distance_of(element)
-    word, row = block.builder.arith("addi", start, step), block.safe_row(half_of(element))
-    column = block.position(word, block.column_count) if is_ragged else block.position(start) + step
-    pair = (column, row) if block.plan.rows_are_keys else (row, column)
-    return dict(zip(AXES, (block.batch, tile.head, *pair))), word
+    """Where one of a thread's elements lies, within the matrix, and a column that lies outside if its own does."""
+    b, step, row = block.builder, distance_of(element), block.safe_row(half_of(element))
+    word = b.arith("addi", start := b.arith("addi", tile.first, block.column), step)
+    if not is_ragged:
+        column = block.position(start) + step
+    elif (runs := expr.exact_div(block.column_count, _RUN)) is None:
+        column = block.position(word, block.column_count)
+    else:  # whole runs lie outside, so neighbours stay neighbours and share their accesses
+        word = b.arith("addi", tile.first, step - step % _RUN)
+        pair = block.position(b.arith("andi", block.lane, 3))
+        column = _RUN * block.position(b.arith("divui", word, _RUN), runs) + 2 * pair + step % _RUN
+    place = (column, row) if block.plan.rows_are_keys else (row, column)
+    return dict(zip(AXES, (block.batch, tile.head, *place))), word
 
 
 class Evaluation:
@@ -87,7 +98,7 @@ class Evaluation:
         points, self.has_column, self.has_row = [], list[Val | None](), list[Val | None]()
         is_ragged = block.is_ragged and not is_full
         for element in range(len(products)):
-            point, word = _point(block, tile, element, is_ragged)
+            point, word = _point(block, tile, element, block.is_ragged if formulas.dense_bias else is_ragged)
             points.append(point)
             self.has_column.append(block.has_column(word) if is_ragged else None)
             self.has_row.append(block.has_row(block.rows[half_of(element)]))
