@@ -36,7 +36,8 @@ MASKS: dict[str, Callable[..., Tensor]] = {
 SCORES: dict[str, Callable[..., Tensor]] = {
     "plain": lambda s, h, q, k, table: s,
     "soft cap": lambda s, h, q, k, table: (s / 3).tanh() * 3,
-    "alibi": lambda s, h, q, k, table: s - ((q - k).abs() / (16 << h)).to(s.dtype),
+    # bfloat16 holds distances up to 256 exactly.
+    "alibi": lambda s, h, q, k, table: s - ((q - k).abs().clamp(max=256) / (16 << h)).to(s.dtype),
     "learned": lambda s, h, q, k, table: s + table[h, (q - k).clamp(-8, 7) + 8].to(s.dtype),
 }
 FILLS = ("replace", "replace finite", "add finite")

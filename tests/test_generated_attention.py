@@ -360,7 +360,7 @@ def test_whole_models_match_eager_and_mark_their_tiles_once_for_each_mask(cores,
 
 
 @pytest.mark.parametrize(
-    ("instruction", "size", "fn"), [("wgmma", 80, dropping), ("wgmma", 256, windowed), ("mma", 64, dropping)]
+    ("instruction", "size", "fn"), [("wgmma", 80, dropping), ("wgmma", 128, windowed), ("mma", 64, dropping)]
 )
 def test_the_kernels_assemble(instruction, size, fn, monkeypatch):
     monkeypatch.setattr(Kernel, "prepare", lambda self: None)
@@ -379,7 +379,7 @@ def test_the_kernels_assemble(instruction, size, fn, monkeypatch):
         for dispatch in schedule.make_variant("attention", problem, formulas, {}).dispatches:
             ptx, _ = ptx_and_shared_bytes(compiler.wait(dispatch.source, Target().architecture))
             assert (b"wgmma.mma_async" if instruction == "wgmma" else b"mma.sync") in ptx or "maps" in dispatch.name
-            assert (b"tensormap" in ptx) == (size == 256 and "query_gradient" not in problem.named)
+            assert (b"tensormap" in ptx) == (size == 128 and "key_gradient" not in problem.named)
             if shutil.which("ptxas"):
                 command = ["ptxas", "-arch=sm_90a", "-o", "/dev/null", "-"]
                 subprocess.run(command, input=ptx, check=True)
