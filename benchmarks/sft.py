@@ -9,6 +9,8 @@ import sys
 import tempfile
 import time
 from argparse import Namespace
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
 from typing import Any
 
 import datasets
@@ -32,14 +34,24 @@ ROWS, CHECKED_STEPS = 8, 3
 TOLERANCE = 0.03
 
 
-class Stopwatch(transformers.TrainerCallback):
-    def on_train_begin(self, *args: Any, **kwargs: Any) -> None:
-        synchronize()
-        self.start = time.perf_counter()
+class Stages(transformers.TrainerCallback):
+    """Logs the steps that are checked and the ends of the timed ones. A new trainer could compile again, so the one
+    that has warmed up waits for its turn."""
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
-        synchronize()
-        self.seconds = time.perf_counter() - self.start
+    def __init__(self, untimed: int, last: int) -> None:
+        self.untimed, self.last, self.is_warm, self.may_go_on = untimed, last, Event(), Event()
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        step = state.global_step
+        control.should_log |= step <= CHECKED_STEPS or step in (self.untimed, self.last)
+        control.should_training_stop |= step == self.last
+        if step == self.untimed:
+            self.is_warm.set()
+            self.may_go_on.wait()
+            self.start = time.perf_counter()
+        elif step == self.last > self.untimed:
+            synchronize()
+            self.seconds = time.perf_counter() - self.start
 
 
 def samples(vocabulary: int, longest: int, steps: int) -> list[dict[str, list[int]]]:
@@ -49,18 +61,17 @@ def samples(vocabulary: int, longest: int, steps: int) -> list[dict[str, list[in
     return [{"input_ids": x, "completion_mask": [int(n >= len(x) / 3) for n in range(len(x))]} for x in texts]
 
 
-def train(model: Any, rows: list[dict], args: Namespace, **settings: Any) -> tuple[float, list[float]]:
-    """The seconds of one pass over the rows, and what is logged."""
+def train(model: Any, rows: list[dict], args: Namespace, stages: Stages, **settings: Any) -> dict[int, dict]:
+    """What is logged, by step."""
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<p>": 0, "<s>": 1, "</s>": 2}, "<p>"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<p>", eos_token="</s>")
     settings |= {"per_device_train_batch_size": ROWS, "num_train_epochs": 1, "completion_only_loss": True}
     settings |= {"report_to": "none", "save_strategy": "no", "use_cpu": args.device == "cpu", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as folder:
-        config = trl.SFTConfig(folder, bf16=args.device == "cuda", **settings)
-        data, stopwatch = datasets.Dataset.from_list(rows), Stopwatch()
-        trainer = trl.SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer, callbacks=[stopwatch])
+        config, data = trl.SFTConfig(folder, bf16=args.device == "cuda", **settings), datasets.Dataset.from_list(rows)
+        trainer = trl.SFTTrainer(model, config, train_dataset=data, processing_class=tokenizer, callbacks=[stages])
         trainer.train()
-    return stopwatch.seconds, [x[key] for x in trainer.state.log_history for key in ("loss", "grad_norm") if key in x]
+    return {entry["step"]: entry for entry in trainer.state.log_history if "loss" in entry}
 
 
 def prepare(case: str, contender: Contender, args: Namespace) -> Measure:
@@ -69,22 +80,26 @@ def prepare(case: str, contender: Contender, args: Namespace) -> Measure:
         base = workloads.transformer(transformers.LlamaForCausalLM, args.small, **workloads.BILLION)
     base = base.bfloat16() if args.device == "cuda" else base
     model = peft.get_peft_model(base, peft.LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-    rows = samples(base.config.vocab_size, 64 if args.small else 1024, CHECKED_STEPS + args.warm_up + args.steps)
-    first, warm = ROWS * CHECKED_STEPS, ROWS * (CHECKED_STEPS + args.warm_up)
-    _, expected = train(copy.deepcopy(model), rows[:first], args, logging_steps=1)
+    untimed = CHECKED_STEPS + args.warm_up
+    stages = Stages(untimed, untimed + args.steps)
+    rows = samples(base.config.vocab_size, 64 if args.small else 1024, stages.last)
+    expected = train(copy.deepcopy(model), rows, args, Stages(untimed, CHECKED_STEPS))
     release_memory()
     settings = {"eager": contender.options, "inductor": {"torch_compile": True}}.get(contender.name, {})
     model = contender.compile(model) if contender.name == "fusecut" else model
-    _, found = train(model, rows[:first], args, logging_steps=1, **settings)
-    train(model, rows[first:warm], args, **settings)
+    run = ThreadPoolExecutor().submit(train, model, rows, args, stages, **settings)
+    run.add_done_callback(lambda _: stages.is_warm.set())
+    stages.is_warm.wait()
 
     def measure() -> Result:
         if args.device == "cuda":
             torch.cuda.reset_peak_memory_stats()
-        seconds, _ = train(model, rows[warm:], args, **settings)
-        result = verdict(*((abs(ours / eager - 1), TOLERANCE) for ours, eager in zip(found, expected, strict=True)))
-        result["step_ms"] = seconds / args.steps * 1e3
-        result["tokens_a_second"] = sum(len(row["input_ids"]) for row in rows[warm:]) / seconds
+        stages.may_go_on.set()
+        found = run.result()
+        ratios = (found[step][key] / entry[key] for step, entry in expected.items() for key in ("loss", "grad_norm"))
+        result = verdict(*((abs(ratio - 1), TOLERANCE) for ratio in ratios))
+        result["step_ms"] = stages.seconds / args.steps * 1e3
+        result["tokens_a_second"] = (found[stages.last]["num_tokens"] - found[untimed]["num_tokens"]) / stages.seconds
         return result | ({"reserved_gib": torch.cuda.max_memory_reserved() / 2**30} if args.device == "cuda" else {})
 
     return measure
