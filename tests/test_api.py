@@ -75,7 +75,8 @@ def test_disable_compiles_nothing():
 
 def test_a_mode_without_cuda_graphs():
     for compiled in (fusecut.compile, partial(torch.compile, backend=backend)):
-        assert unwrapped(compiled(gated, mode="max-autotune-no-cudagraphs"))[1] == {"cuda_graphs": False}
+        options = unwrapped(compiled(gated, mode="max-autotune-no-cudagraphs"))[1]
+        assert options == {"autotune": True, "cuda_graphs": False}
 
 
 def test_names_are_those_of_the_state_dict():

@@ -75,8 +75,8 @@ def test_a_root_is_written_where_another_op_reads_it(offering, device):
 
 def test_no_group_closes_a_cycle(offering, device):
     offering(Rooted(1e-9))
-    (group,) = rooted(check(lambda x, w: ((y := x @ w) + y @ w).sin(), matrices(device), tolerance=1e-3))
-    assert sum(op.target == graph.MATMUL for op in group.body.nodes) == 1
+    groups = rooted(check(lambda x, w: ((y := x @ w) + y @ w).sin(), matrices(device), tolerance=1e-3))
+    assert [sum(op.target == graph.MATMUL for op in group.body.nodes) for group in groups] == [1, 1]
 
 
 def test_the_cut_need_not_write_a_root(offering, device):

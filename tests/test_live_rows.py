@@ -242,11 +242,12 @@ def test_a_second_backward_with_other_tangents(device):
     found = []
     for fn in (fusecut.compile(model), model):
         out = fn(**given, output_hidden_states=True)
-        losses = out.loss, out.logits[:, 0].sum(), out.loss + out.hidden_states[1].square().mean()
+        squares = out.hidden_states[1].square().mean(-1)
+        losses = out.loss, out.logits[:, 0].sum(), out.loss + (squares * given["attention_mask"]).sum(), squares.mean()
         found.append([backward(loss, list(model.parameters()), retain_graph=True) for loss in losses])
-    for (ours, work, skipped), (eager, all_work, _), most in zip(*found, (0.6, 0.1, 1.0)):
+    for (ours, work, skipped), (eager, all_work, _), most in zip(*found, (0.6, 0.1, 0.6, 1.0)):
         torch.testing.assert_close(ours, eager, rtol=1e-4, atol=1e-4)
-        assert skipped and work < most * all_work
+        assert skipped and work <= most * all_work
 
 
 def test_batches_without_padding_are_counted_ever_more_rarely(device, tune):

@@ -22,7 +22,7 @@ from fusecut.pipelines.budget import BudgetError
 from fusecut.pipelines.dump import Dump
 from fusecut.pipelines.min_cut import regions
 from fusecut.pipelines.pipeline import AFTER_THE_CUT, UP_TO_THE_CUT, PassRunner, to_mlir
-from fusecut.pipelines.tiling import tile
+from fusecut.pipelines.tiling.finer import with_smaller_chunks
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ def optimize(prepared: Optimized, mlir_module: Any, dump: Dump) -> tuple[Optimiz
     """Call it inside `compiling()`. Where no plan meets a budget, it starts again with smaller chunks."""
     runner, smallest = PassRunner(mlir_module, dump), math.inf
     while (budget := runner.options.memory_budget) is not None:
-        finer = tile.with_smaller_chunks(runner.module)
+        finer = with_smaller_chunks(runner.module)
         try:
             return _optimize(prepared, runner)
         except BudgetError as error:
