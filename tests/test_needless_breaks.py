@@ -69,9 +69,15 @@ def test_a_leaf_that_can_be_seen_is_one(end):
     assert all(result.requires_grad for result in results)
 
 
-def test_another_name_for_an_argument_is_no_new_leaf():
+def assign(x):
+    x.requires_grad = True
+
+
+@pytest.mark.parametrize("mark", [assign, lambda x: x.requires_grad_()])
+@pytest.mark.parametrize("rename", [lambda x: x.contiguous(), lambda x: x.float().to("cpu")])
+def test_another_name_for_an_argument_is_no_new_leaf(rename, mark):
     def run(x, weight):
-        x.contiguous().requires_grad = True
+        mark(rename(x))
         return F.linear(x, weight)
 
     fusecut.compile(run)(x := torch.ones(4, 8), torch.ones(3, 8, requires_grad=True)).sum().backward()

@@ -15,6 +15,7 @@ import torch
 from torch import fx
 from torch._dynamo import exc
 from torch._dynamo.eval_frame import innermost_backend
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables import UserDefinedObjectVariable, higher_order_ops
@@ -23,6 +24,8 @@ from torch._dynamo.variables.misc import AutogradFunctionVariable
 from fusecut.frontend import record
 
 _UNDER_A_TRANSFORM = "it calls a custom `autograd.Function` under a `torch.func` transform"
+# A field of Dynamo's log, in the versions that trace `requires_grad_`.
+_BREAKS_AT_LEAVES = "graph_break_on_requires_grad_"
 
 
 def is_tracing_for_us() -> bool:
@@ -39,6 +42,22 @@ def patch(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
         return replacement(original, *args, **kwargs) if is_tracing_for_us() else original(*args, **kwargs)
 
     setattr(owner, name, patched)
+
+
+def restart(translator: Any, reason: str) -> None:
+    translator.speculation_log.clear()  # the next trace takes another way
+    raise exc.RestartAnalysis(restart_reason=reason)
+
+
+def _check_new_leaves(compile_: Callable[..., Any], output: Any, gm: fx.GraphModule, *args: Any) -> Any:
+    """Dynamo traces `requires_grad_` on another name for an argument, which would never get its `.grad`."""
+    arguments = {id(node.meta.get("example_value")) for node in gm.graph.find_nodes(op="placeholder")}
+    for node in gm.graph.find_nodes(op="call_method", target="requires_grad_"):
+        (marked, *_), log = node.all_input_nodes, output.root_tx.speculation_log
+        if id(marked.meta.get("example_value")) in arguments and getattr(log, _BREAKS_AT_LEAVES, None) is False:
+            setattr(log, _BREAKS_AT_LEAVES, True)
+            restart(output.root_tx, "an argument becomes a leaf")
+    return compile_(output, gm, *args)
 
 
 def _trace_each_call_of_a_region(is_eligible: Callable[..., bool], *args: Any, **kwargs: Any) -> bool:
@@ -80,6 +99,7 @@ def _check_side_effect(check: Callable[..., bool], effects: Any, item: Any) -> b
 @cache
 def install() -> None:
     patch(higher_order_ops, "are_same_graph_modules", _compare_regions)
+    patch(OutputGraph, "call_user_compiler", _check_new_leaves)
     patch(SideEffects, "check_allowed_side_effect", _check_side_effect)
     patch(AutogradFunctionVariable, "call_apply", _apply_custom_function)
     if regions := sys.modules.get("torch._dynamo.variables.invoke_subgraph"):  # torch 2.11 reuses none

@@ -23,8 +23,7 @@ from torch._dynamo.symbolic_convert import InliningInstructionTranslator, Instru
 from torch._dynamo.variables import ConstantVariable, SkipFunctionVariable, TensorVariable, UserFunctionVariable
 from torch.utils._pytree import tree_leaves
 
-from fusecut.frontend.torch_api.dynamo import RestartAnalysis
-from fusecut.frontend.torch_api.dynamo_fixes import is_tracing_for_us, patch
+from fusecut.frontend.torch_api.dynamo_fixes import is_tracing_for_us, patch, restart
 
 # How a draw from [0, 1) compares with a bound of at most 0.
 _OUTCOMES = {operator.lt: False, operator.ge: True}
@@ -56,7 +55,7 @@ def _jump(usual: Callable[..., None], translator: Any, instruction: Any) -> None
 def _store_attribute(usual: Callable[..., None], translator: Any, instruction: Any) -> None:
     """`x.requires_grad = True` on a new tensor is left out, in the hope that `_compile` finds that nobody can tell."""
     value, tensor = translator.stack[-2:]
-    is_wanted = instruction.argval == "requires_grad" and type(value) is ConstantVariable and value.value is True
+    is_wanted = instruction.argval == "requires_grad" and isinstance(value, ConstantVariable) and value.value is True
     if not (is_wanted and is_tracing_for_us() and _is_new(tensor, translator)):
         return usual(translator, instruction)
     tensor.requires_grad = tensor.as_proxy().node.meta[_LEAF] = True
@@ -83,7 +82,7 @@ def _compile(usual: Callable[..., Any], output: Any, gm: fx.GraphModule, *args: 
     leaves = [node for node in gm.graph.nodes if node.meta.pop(_LEAF, False)]
     if not all(_is_a_trained_layer(user) for leaf in leaves for user in leaf.users):
         setattr(output.root_tx.speculation_log, _LEAF, True)
-        _restart(output.root_tx, "a new leaf can be seen")
+        restart(output.root_tx, "a new leaf can be seen")
     return usual(output, gm, *args)
 
 
@@ -94,7 +93,7 @@ def _call(usual: Callable[..., Any], function: Any, translator: Any, args: Any, 
         before = len(vars(model := args[0].value))
         fn(model)
         if len(vars(model)) != before:
-            _restart(translator, "hooks were installed")
+            restart(translator, "hooks were installed")
     return usual(function, translator, args, kwargs)
 
 
@@ -117,11 +116,6 @@ def _has_only_updates(output: Any) -> bool:
     tensors = [each for each in tree_leaves(results) if isinstance(each, torch.Tensor)]
     changes = any(each.source for each in output.side_effects._get_modified_vars())
     return bool(tensors) and not changes and not any(each.requires_grad for each in tensors)
-
-
-def _restart(translator: Any, reason: str) -> None:
-    translator.speculation_log.clear()  # the next trace takes another way
-    raise RestartAnalysis(restart_reason=reason)
 
 
 @cache
