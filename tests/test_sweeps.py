@@ -109,7 +109,8 @@ def test_random_matmuls_on_the_emulator():
     assert sum(name.startswith("fusecut_matmul") for name in observed.launches) >= 4
 
 
-@pytest.mark.parametrize("name", ["gpt2", "gemma2", "electra", "convnext", "poolformer"])
+@pytest.mark.parametrize("name", ["gpt2", "convnext", "electra", "gemma2", "poolformer"])
+@pytest.mark.slow_after(3)
 def test_a_slice_of_the_models_with_the_gpus_passes(name, device):
     with observing() as observed:
         (result,) = models.sweep(device, "bfloat16", True, True, [name])
@@ -142,6 +143,7 @@ def test_a_slice_of_the_other_databases(device):
     assert {result["status"] for result in databases.sweep(device, 1, True, names)} == {databases.COMPILED}
 
 
-@pytest.mark.parametrize("name", ["llama", "roberta"])
+@pytest.mark.parametrize("name", ["roberta", "llama"])
+@pytest.mark.slow_after(1)
 def test_varying_sizes_get_the_plan_of_fixed_ones(name):
     assert not sizes.differences(name)
