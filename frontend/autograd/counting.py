@@ -11,7 +11,6 @@ from typing import Any
 import torch
 
 from fusecut.codegen.host.program import Program
-from fusecut.dialects import matmul
 from fusecut.dialects.ir import attributes as attr, expr, signature
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Graph, Module
@@ -52,9 +51,7 @@ class Counting:
         self.step = skipping.work(halves)
         self.own = skipping.work([dense.graph]) if dense.name == "backward" else self.step
         # None once it is known that nothing can be skipped.
-        self.largest = max(
-            skipping.matmuls([dense.graph]), key=lambda x: expr.example(matmul.operations(x)), default=None
-        )
+        self.largest = skipping.largest_matmul([dense.graph])
         queued = sum(not node.is_view for each in halves for node in each.nodes)
         self.host_seconds = queued * self.tuning.host_seconds_per_op if dense.uses_a_gpu else 0.0
         given = enumerate(signature.given(dense.graph))

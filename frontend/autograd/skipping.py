@@ -17,13 +17,17 @@ from fusecut.pipelines.options import Options
 from fusecut.pipelines.tiling.live.sets import NAME
 
 
-def matmuls(functions: Iterable[Graph]) -> list[Node]:
+def _matmuls(functions: Iterable[Graph]) -> list[Node]:
     ops = (op for each in functions for node in each.nodes for op in (node.body.nodes if node.body else [node]))
     return [op for op in ops if op.target == graph.MATMUL]
 
 
+def largest_matmul(functions: Iterable[Graph]) -> Node | None:
+    return max(_matmuls(functions), key=lambda node: expr.example(matmul.operations(node)), default=None)
+
+
 def work(functions: Iterable[Graph]) -> Size:
-    return sum(map(matmul.operations, matmuls(functions)))
+    return sum(map(matmul.operations, _matmuls(functions)))
 
 
 def seconds(operations: Size, sizes: Mapping[str, int], like: Node, target: Target) -> float:
@@ -35,13 +39,13 @@ def seconds(operations: Size, sizes: Mapping[str, int], like: Node, target: Targ
 
 def timer(functions: Sequence[Graph], target: Target) -> Callable[[Mapping[str, int]], float]:
     """Estimates their time at given sizes from their matmuls, or gives 0 if they have none."""
-    largest = max(matmuls(functions), key=lambda node: expr.example(matmul.operations(node)), default=None)
+    largest = largest_matmul(functions)
     return partial(seconds, work(functions), like=largest, target=target) if largest else lambda sizes: 0
 
 
 def _may_pay(module: Module, functions: Iterable[Graph]) -> bool:
     """At any sizes."""
-    if NAME in Options.from_attributes(module.options).without or not (found := matmuls(functions)):
+    if NAME in Options.from_attributes(module.options).without or not (found := _matmuls(functions)):
         return False
     total = sum(seconds(matmul.operations(node), {}, node, module.target) for node in found)
     return any(node.symbols for node in found) or total >= module.tuning.min_skipped_seconds
@@ -67,7 +71,7 @@ def may_pay_in_forward(module: Module) -> bool:
     outputs = (each for each in signature.results(forward).outputs if isinstance(each, Value) and each.layout)
     largest = max((expr.example(each.layout.numel) for each in outputs), default=0)
     by_weight = Counter[Value]()  # chunks count together
-    for node in matmuls([forward]):
+    for node in _matmuls([forward]):
         by_weight[node.args[1].root] += expr.example(node.result.layout.numel)
     widest = max(by_weight.values(), default=0)
     return widest >= module.tuning.min_dropped_ratio * largest and _may_pay(module, module.functions.values())

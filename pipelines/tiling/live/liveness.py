@@ -73,10 +73,8 @@ class Liveness:
         """A backward alone may look at its gradients to find their rows. Other functions have only their data."""
         self.builder, self.tuning, self.nodes = builder, tuning, [each for each in builder if not each.is_view]
         self.shape, self.is_backward = space.shape, is_backward
-        self.gradients, self.attentions = (
-            tangents.dependence(replace(builder.function, nodes=list(builder))),
-            _attentions(builder),
-        )
+        self.gradients = tangents.dependence(replace(builder.function, nodes=list(builder)))
+        self.attentions = _attentions(builder)
         self.gates = Gates(builder, self.attentions, tuning)
         seeds: list[Place] = [(node.result, (0,)) for node in space.matmuls if node.result in builder]
         seeds += [(each, ROW_DIMS) for x in self.attentions.values() for each in _matrices(x) if self.is_on(each)]
