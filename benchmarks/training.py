@@ -1,6 +1,7 @@
 """Checking and measuring a model's forward and backward step: bf16 autocast on a GPU, float32 on a CPU."""
 
 import copy
+import math
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
 from itertools import count
@@ -36,10 +37,11 @@ def autocast(device: str, enabled: bool = True) -> torch.autocast:
     return torch.autocast(device, torch.bfloat16, enabled=enabled and device == "cuda")
 
 
-def time_step(step: Call, args: Namespace) -> Result:
+def time_step(step: Call, args: Namespace, batches: int = 1) -> Result:
+    """A round takes each of the `batches` equally often."""
     # The check has left the allocator's cache in another state.
     step()
-    steps = args.steps or (10 if args.device == "cuda" else 1)
+    steps = args.steps or (math.ceil(10 / batches) * batches if args.device == "cuda" else 1)
     result: Result = {"step_ms": wall_time(step, calls=steps, rounds=3) * 1e3}
     if args.profile and args.device == "cuda":
         result["profile"] = profile_table(step)
@@ -93,7 +95,7 @@ def prepare_steps(
 
     def measure() -> Result:
         memory = peak_memory(lambda: [step() for _ in range(batches)], model)
-        return memory | check() | time_step(step, args) | {"first_step_s": first_step}
+        return memory | check() | time_step(step, args, batches) | {"first_step_s": first_step}
 
     first_step = wall_time(step)
     step()  # another size compiles again, which should overlap the other workers' compilation

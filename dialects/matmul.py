@@ -6,12 +6,13 @@ Sums run in at least float32, and the result may be of that dtype where the fact
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Node, Value
+from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.target import Target
 
 
@@ -33,6 +34,37 @@ def as_aten(node: Node) -> tuple[Any, list[Any]]:
     (left, right, summand), dtype = node.args, node.result.layout.dtype
     widening = [dtype] if dtype != left.layout.dtype else []
     return graph.matmul_overload(node), [summand, left, right, *widening, 1, 1] if summand else [left, right, *widening]
+
+
+def _corners(view: Value, columns: Size) -> tuple[Size, Size, Size] | None:
+    """A view's first row, its first column and the one after its last, if it stays within its root's rows."""
+    row = expr.exact_div(view.offset, columns) if view.offset else 0
+    column: Size = 0
+    if row is None:
+        if not isinstance(view.offset, int) or not isinstance(columns, int):
+            return None
+        row, column = divmod(view.offset, columns)
+    steps = zip(view.layout.sizes, view.layout.strides)
+    stop = column + 1 + sum((size - 1) * step for size, step in steps if expr.exact_div(step, columns) is None)
+    return (row, column, stop) if expr.at_most(stop, columns) else None
+
+
+def columns_of(view: Value, columns: Size) -> range | None:
+    """Those that a view reaches of a root whose rows are `columns` long. None unless they are known."""
+    _, start, stop = _corners(view, columns) or (None,) * 3
+    return range(start, stop) if isinstance(start, int) and isinstance(stop, int) else None
+
+
+def with_pitch(view: Value, columns: Size, pitch: Size, offset: Size) -> Layout | None:
+    """The layout of a view once its root's rows, each `columns` long, start `pitch` apart from `offset` on."""
+    if pitch == columns:
+        return view.layout.at(offset + view.offset)
+    if (corners := _corners(view, columns)) is None:
+        return None
+    strides = (
+        step if (rows := expr.exact_div(step, columns)) is None else rows * pitch for step in view.layout.strides
+    )
+    return replace(view.layout, strides=tuple(strides), offset=offset + corners[0] * pitch + corners[1])
 
 
 @dataclass(frozen=True)

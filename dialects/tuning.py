@@ -58,7 +58,7 @@ class Tuning:
     # Rows that threads gather take this many times as long to multiply as those that TMA loads.
     gathered_rows_slowdown: float = 1.05
     # Each matmul of a sum has a main loop of its own in the kernel.
-    max_joined_matmuls: int = 3
+    max_joined_matmuls: int = 4
 
     # --- Rewriting matmuls: `jobs`, of which `lora` has the adapters ---
     # From this length on, a dimension is padded to whole 128-byte lines, which adds at most 3% to it.
@@ -70,6 +70,8 @@ class Tuning:
     max_merged_bytes: int = 512 * MIB
     # A matmul that is this many times narrower than the widest of its group is merged only with its like.
     thin_matmul_ratio: int = 16
+    # Some columns of a smaller result are not worth the launch of a copy, which frees the others.
+    min_copied_out_bytes: int = 4 * MIB
     # The matrix that takes a constant factor is at least this many times smaller than the one that loses it.
     min_scaled_ratio: int = 8
     # The parts of a smaller sum of gradients take little memory, and one kernel that adds them all moves fewer bytes.

@@ -20,6 +20,7 @@ from fusecut.pipelines.matmul import (
     accumulate_gradients,
     accumulate_matmuls,
     align_matmuls,
+    copy_out_columns,
     form_matmuls,
     lower_convolutions,
     lower_matvecs,
@@ -86,6 +87,7 @@ _IN_ORDER = (
     align_matmuls,  # after merging, which changes the sizes to align
     accumulate_matmuls,  # after the two that know only a row as a bias
     widen_matmuls,
+    copy_out_columns,
     form_attention,  # once no pass will move its operands, and before the cut can think of saving scores
     live_rows,  # as late as it can, so that no pass finds gathers between the ops that it joins
     min_cut,

@@ -38,7 +38,8 @@ def every_rewrite(chunk_bytes: int = 4096) -> Iterator[None]:
     """What is compiled in the block gets the tensor cores' passes, and has even small logits chunked."""
     _widening_matmul_on_the_cpu()
     chunks = tuned(row_chunk_bytes=chunk_bytes, column_chunk_bytes=chunk_bytes, min_rows_per_column=0)
-    with assuming(FORCED), chunks, tuned(min_accumulated_bytes=0, min_added_gradient_bytes=0, min_overwritten_bytes=0):
+    least = "min_accumulated_bytes", "min_added_gradient_bytes", "min_overwritten_bytes", "min_copied_out_bytes"
+    with assuming(FORCED), chunks, tuned(**dict.fromkeys(least, 0)):
         yield
 
 

@@ -28,6 +28,8 @@ _ENDS = [
     "F.silu(X.chunk(2, -1)[0]) * X.chunk(2, -1)[1]",
     "X.unflatten(-1, (-1, 2, 8)).flip(-2).flatten(-3) * M + X",
 ]
+# Of a stretch X of the columns.
+_STRETCHES = ["X * C", "X.tanh()", "X.float() + 1", "X.unflatten(-1, (-1, 2, 8)).flip(-2).flatten(-3) * C + X"]
 _ODDS = [30, 10, 10, 1]
 
 
@@ -37,7 +39,7 @@ class _Writer(Draft):
         choose = self.random
         self.dtype, self.batch = choose.choice(["bf16", "f16"]), choose.choice([[], [], [], [3]])
         self.rows = choose.choice([8, 100, 128, 257, 8 * choose.randint(1, 70), choose.randint(2, 700)])
-        self.columns = 16 * choose.choice([1, 4, 8, 12, 16, 24, choose.randint(1, 40)])
+        self.columns = 16 * choose.choice([1, 4, 8, 12, 16, 24, 34, choose.randint(1, 40)])
 
     def tensor(self, *shape: int, divisor: int = 1) -> str:
         return self.given("x", f"noise({len(self.setup)}, {list(shape)}, {self.dtype}) / {divisor}")
@@ -76,11 +78,19 @@ class _Writer(Draft):
         left, right = self.factors()
         product = f"{add}({summand}, {left}, {right})" if summand else f"{left} @ {right}"
         made = [self.let(self.filled(product if self.batch or choose.random() < 0.75 else self.gathered(), ""))]
+        starts = range(0, self.columns, choose.choice([128, 192, 256]))
+        if len(starts) > 1 and choose.random() < 0.2:
+            stretches = (f"{made[0]}[..., {start}:{start + starts.step}]" for start in starts)
+            return self.returning([self.let(self.filled(choose.choice(_STRETCHES), each)) for each in stretches])
         for _ in range(choose.randint(0, 2)):
             made.append(self.let(self.filled(choose.choice(_POINTWISE), made[-1])))
         last = self.let(self.filled(choose.choice(_ENDS), made[-1]))
-        outputs = (*(name for name in made if choose.random() < 0.3), last)
-        return Program(tuple(self.setup), tuple(self.steps), outputs, choose.random() < 0.05, True, Training())
+        return self.returning([*(name for name in made if choose.random() < 0.3), last])
+
+    def returning(self, outputs: list[str]) -> Program:
+        return Program(
+            tuple(self.setup), tuple(self.steps), tuple(outputs), self.random.random() < 0.05, True, Training()
+        )
 
 
 def generate(seed: int) -> Program:

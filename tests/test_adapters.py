@@ -46,6 +46,15 @@ def test_a_layer_adds_to_its_adapter_in_both_halves(scale, dynamic, device):
     assert in_place(observed) == 2 and not large_scalings(observed)
 
 
+@pytest.mark.parametrize(("biased", "added"), [((True, False), 1), ((False, True), 1), ((True, True), 0)])
+def test_the_adapter_takes_over_one_bias(biased, added, device):
+    def fn(x, w, a, b):
+        first, second = (w[n].sin() if has_one else None for n, has_one in enumerate(biased))
+        return (F.linear(x, w, first) + F.linear(F.linear(x, a), b, second)).tanh()
+
+    assert in_place(run(fn, device)) == 1 + added
+
+
 def both_are_read(x, w, a, b):
     base = F.linear(x, w)
     return (base + adapter(x, a, b)).tanh() * base

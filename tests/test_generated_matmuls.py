@@ -5,6 +5,7 @@ from contextlib import nullcontext
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 
 import fusecut
 from fusecut.codegen.backends.matmul.schedule import Schedule
@@ -121,6 +122,58 @@ def test_rotary_embeddings(size, columns, device, tune):
     assert generated(check(lambda x, w, angles: rotated(x @ w.T, angles, size), make, tolerance=TOLERANCE))
 
 
+def merged(y, angles, size, ends=(256, 384)):
+    """Queries, keys and values."""
+    query, key, value = y.tensor_split(ends, -1)
+    return rotated(query, angles, size), rotated(key, angles, size), value * 2
+
+
+@pytest.mark.parametrize(
+    ("size", "columns", "ends"), [(64, 128, (256, 384)), (32, 192, (192, 384)), (128, 256, (256, 512))]
+)
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.slow_after(2)
+def test_each_stretch_of_columns_has_its_own_epilogue(size, columns, ends, transposed, device, tune):
+    def fn(x, w, bias, angles):
+        return merged(torch.addmm(bias, x, w.T if transposed else w), angles, size, ends)
+
+    tune(tile_columns=(columns,))
+    weight = (DEPTH, width := ends[-1] + 72)[:: -1 if transposed else 1]
+    observed = check(fn, arguments(device, (100, DEPTH), weight, (width,), (100, 128)), tolerance=TOLERANCE)
+    assert len(generated(observed)) == 1 and not in_the_library(observed)
+    assert [len(node.results) for node in observed.nodes() if node.root] == [3]
+
+
+NO_STRETCHES = {
+    "inside a tile": lambda y, angles: merged(y, angles, 64, (320, 384)),
+    "overlapping": lambda y, angles: (y[:, :384] + 1, y[:, 256:] * 2),
+    "a gap": lambda y, angles: (y[:, :128] + 1, y[:, 256:] * 2),
+    "other rows": lambda y, angles: (y[1:, :128] + 1, y[:, 128:] * 2),
+    "a reduction": lambda y, angles: (y[:, :128].float().sum(-1), y[:, 128:] * 2),
+    "also returned": lambda y, angles: (y, *merged(y, angles, 64)),
+}
+
+
+@pytest.mark.parametrize("name", NO_STRETCHES)
+def test_near_misses_of_stretches(name, device):
+    make = arguments(device, (100, DEPTH), (512, DEPTH), (100, 128))
+    observed = check(lambda x, w, r: NO_STRETCHES[name](x @ w.T, r), make, tolerance=TOLERANCE, fuse_single_ops=True)
+    assert len(observed.launches) > len(generated(observed))
+
+
+@pytest.mark.slow
+def test_a_llama_rotates_in_its_merged_matmul(device, tune):
+    sizes = {"hidden_size": 256, "intermediate_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=64, num_hidden_layers=2, use_cache=False, **sizes)
+    model = transformers.LlamaForCausalLM(config).to(device, torch.bfloat16)
+    tokens = torch.randint(64, (2, 40), device=device)
+    tune(min_copied_out_bytes=0)
+    with emulated_matmuls(has_tensor_cores=True) if device == "cpu" else nullcontext(), observing() as observed:
+        assert (report := fusecut.verify(model, input_ids=tokens, labels=tokens)).ok, report
+    *_, last = (node for node in observed.nodes("forward") if node.root and node.root.result.layout.sizes == (80, 512))
+    assert sorted(each.layout.numel for each in last.results) == [80 * 128, 80 * 128, 80 * 256]
+
+
 def test_batches(device):
     def fn(x, w, shared):
         return (x @ w).tanh() * 2, torch.bmm(x, shared.expand(3, -1, -1)).float().sum((0, 1))
@@ -136,6 +189,16 @@ def test_a_thin_matmul_joins_the_sum(device):
     make = arguments(device, (ROWS, DEPTH), (COLUMNS, DEPTH), (16, DEPTH), (COLUMNS, 16))
     observed = check(fn, make, tolerance=TOLERANCE)
     assert len(generated(observed)) == len(in_the_library(observed)) == 1
+
+
+@pytest.mark.parametrize(("limit", "kernels"), [(1 << 30, 1), (ROWS * DEPTH, 0)])
+def test_large_factors_do_not_wait_for_the_next_matmul_of_a_sum(limit, kernels, device, tune):
+    def fn(x, first, second, w):
+        return torch.addmm((x @ first) @ w, x @ second, w)
+
+    tune(max_bytes_delayed=limit)
+    make = arguments(device, (ROWS, 8), (8, DEPTH), (8, DEPTH), (DEPTH, COLUMNS))
+    assert len(generated(check(fn, make, tolerance=TOLERANCE, kernels=False))) == kernels
 
 
 def test_a_matrix_as_the_summand(device):

@@ -11,8 +11,15 @@ from torch import Tensor
 
 from fusecut.dialects.ir.graph import Graph, Node
 from fusecut.dialects.matmul import is_of_matrices
-from fusecut.dialects.target import H100, Target, assuming, for_gpu
-from fusecut.pipelines.matmul import align_matmuls, form_matmuls, merge_matmuls, widen_matmuls
+from fusecut.dialects.target import H100, Target, assuming, for_gpu, tuned
+from fusecut.pipelines.matmul import (
+    accumulate_matmuls,
+    align_matmuls,
+    copy_out_columns,
+    form_matmuls,
+    merge_matmuls,
+    widen_matmuls,
+)
 from fusecut.pipelines.options import Options
 from tests.matmul_graphs import DEVICE, evaluate, joint, with_gradients
 
@@ -165,6 +172,58 @@ class TestMerge:
     def test_not_if_joining_stored_weights_costs_more(self) -> None:
         args = [torch.empty(size, 4096, dtype=torch.bfloat16, device="meta") for size in (8, 8192, 8192)]
         assert len(shapes(rewritten(gated, args, merge_matmuls))) == 2
+
+
+@pytest.mark.usefixtures("slow_math")
+class TestCopyOut:
+    @staticmethod
+    def copies(function: Callable[[Tensor, Tensor, Tensor], Any], columns: Sequence[int] = (32, 64)) -> list[Any]:
+        def fn(x: Tensor, weight: Tensor) -> Any:
+            return function(*F.linear(x, weight).tensor_split(columns, -1))
+
+        with tuned(min_copied_out_bytes=0):
+            graph = checked(fn, tensors((32, 16), (96, 16)), copy_out_columns)
+        return [node.result.layout.sizes for node in ops(graph, aten.clone.default) if not node.is_backward]
+
+    def test_the_columns_that_a_call_reads(self) -> None:
+        assert self.copies(lambda q, k, v: (q * 2) @ (k * 3) @ v) == [(32, 32)]
+        assert self.copies(lambda q, k, v: (q * 2) @ k[:, :16] @ (v[:16] * 3)) == [(32, 16)]
+
+    @pytest.mark.parametrize(
+        "function",
+        [
+            lambda q, k, v: q.sin() @ (k * 3) @ v,
+            lambda q, k, v: (q * 2) @ k @ v,
+            lambda q, k, v: (q * 2) @ (k + v) @ v,
+            lambda q, k, v: ((q * 2) @ (k * 3) @ v, v),
+        ],
+        ids=["backward needs the others", "most columns", "a kernel reads them too", "returned"],
+    )
+    def test_near_misses(self, function: Callable[..., Any]) -> None:
+        assert not self.copies(function)
+
+
+@pytest.mark.parametrize("pipeline", ["tma", ""])
+def test_matmuls_that_are_bound_by_memory_add_to_each_other_only_where_they_are_generated(pipeline: str) -> None:
+    args = [each.detach() for each in tensors((4096, 16), (16, 512), (4096, 16), (16, 512), dtype=torch.bfloat16)]
+    with assuming(Target(replace(H100, matmul_pipeline=pipeline))):
+        graph = checked(lambda x, v, y, w: x @ v + y @ w, args, accumulate_matmuls)
+    assert len(ops(graph, aten.addmm.default)) == bool(pipeline)
+
+
+def test_layers_with_adapters_are_not_merged() -> None:
+    def count(has_adapters: bool) -> int:
+        def fn(x: Tensor, *weights: Tensor) -> list[Tensor]:
+            layers, downs, ups = weights[:3], weights[3:6], weights[6:]
+            added = (F.linear(F.linear(x, a), b) if has_adapters else 1 for a, b in zip(downs, ups))
+            return [(F.linear(x, w) + each).sin() for w, each in zip(layers, added)]
+
+        sizes = (576, 192, 192)
+        shapes_ = [(4096, 576), *((n, 576) for n in sizes), *[(16, 576)] * 3, *((n, 16) for n in sizes)]
+        args = [each.detach() for each in tensors(*shapes_, dtype=torch.bfloat16)]
+        return shapes(rewritten(fn, args, merge_matmuls)).count((4096, 576, 960))
+
+    assert (count(False), count(True)) == (1, 0)
 
 
 class TestWiden:

@@ -87,6 +87,21 @@ def test_a_gather_by_a_permutation_has_a_gather_as_its_gradient(device, name):
     assert scatters(check(fn, lambda: (noise(device, rows, 8, grad=True), noise(device, 72)), tolerance=1e-5)) == count
 
 
+@pytest.mark.parametrize("name", ["a sort's order", "its inverse", "a part"])
+@pytest.mark.parametrize(
+    "write", [lambda x, at, rows: x.index_copy(0, at, rows), lambda x, at, rows: x.index_put([at], rows)]
+)
+def test_rows_written_by_a_permutation_are_gathered(device, name, write):
+    index, _, count = INDICES[name]
+
+    def fn(x, rows, keys):
+        return write(x.cos(), at := index(keys.sort().indices), rows[: len(at)].sin()).exp()
+
+    observed = check(fn, lambda: (*(noise(device, 72, 8, grad=True) for _ in "xy"), noise(device, 72)), tolerance=1e-5)
+    ops = (op for node in observed.nodes("forward") for op in (node.body.nodes if node.body else [node]))
+    assert sum(op.target == graph.UPDATE and op.result.layout.rank == 2 for op in ops) == count
+
+
 @pytest.mark.parametrize(("experts", "dtype"), [(16, torch.uint8), (300, torch.int16), (None, torch.int64)])
 def test_a_sort_of_experts_gets_narrow_keys(device, tune, experts, dtype):
     def fn(scores):

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from functools import cache
+from itertools import accumulate
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -40,6 +41,8 @@ class Ledger:
         self.calls: list[list[tuple[int, int]]] = []
         # How many calls the last backward found, and how many there have been since.
         self.depth, self.reached = 1, 0
+        # For each of those places: the least that the calls after it needed.
+        self.needs: list[int] = []
 
     def call(self, usual: Way, lean: Callable[[bool], Way | None], args: tuple) -> Any:
         """`lean` compiles the other way only if it is told to."""
@@ -65,10 +68,13 @@ class Ledger:
         """The least that the calls after this one need. They are taken to have grown as it has."""
         if place >= self.depth:
             return int(self.budget * (1 - self.unplanned_share))
-        needed = 0
-        for ways in reversed(self.calls[place + 1 : self.depth]):
-            needed = min(max(peak, kept + needed) for kept, peak in ways)
-        return needed and needed * usual.kept // max(self.calls[place][0][0], 1)
+        if place < self.reached or len(self.needs) != self.depth:
+            self.needs = [*accumulate(reversed(self.calls[1 : self.depth]), _least, initial=0)][::-1]
+        return self.needs[place] and self.needs[place] * usual.kept // max(self.calls[place][0][0], 1)
+
+
+def _least(later: int, ways: list[tuple[int, int]]) -> int:
+    return min(max(peak, kept + later) for kept, peak in ways)
 
 
 ledger_for = cache(lambda budget, device, unplanned_share: Ledger(budget, unplanned_share))

@@ -48,14 +48,16 @@ def attach(grouping: Grouping, is_timed: bool = False) -> Grouping:
 
 
 def _candidates(grouping: Grouping, root: Node) -> Iterator[list[Group]]:
-    """The root's own group, some of the matmuls that it adds to, and perhaps a kernel on either side."""
+    """The root's own group, some of the matmuls that it adds to, a kernel before it, and one or all after it."""
     own, chain = grouping.group_of[root], [root]
     while chain[-1].target == graph.MATMUL and (summand := chain[-1].args[2]) and summand.node:
         is_free = summand.node.target == graph.MATMUL and not grouping.group_of[summand.node].root
         if not is_free or grouping.readers[summand] != chain[-1:] or len(chain) == grouping.tuning.max_joined_matmuls:
             break
+        if _waits_too_long(grouping, summand.node, chain[-1]):
+            break
         chain.append(summand.node)
-    readers = (grouping.group_of[reader] for result in root.results for reader in grouping.readers[result] if reader)
+    readers = [grouping.group_of[reader] for result in root.results for reader in grouping.readers[result] if reader]
     kernels = [
         each
         for each in dict.fromkeys(readers)
@@ -67,9 +69,18 @@ def _candidates(grouping: Grouping, root: Node) -> Iterator[list[Group]]:
     gathers = [
         [grouping.group_of[each]] for each in [root.args[0].root.node] if each and _only_feeds(grouping, each, root)
     ]
-    for length, before, after in product(range(1, len(chain) + 1), [[], *gathers], [[], *([each] for each in kernels)]):
+    are_all = len(kernels) > 1 and root.target in graph.MATMULS and set(kernels) == set(readers)
+    epilogues = [[], *([each] for each in kernels), *[kernels] * are_all]
+    for length, before, after in product(range(1, len(chain) + 1), [[], *gathers], epilogues):
         if after or root.target in graph.MATMULS:
             yield [*(grouping.group_of[node] for node in chain[:length]), *after, *before]
+
+
+def _waits_too_long(grouping: Grouping, matmul: Node, following: Node) -> bool:
+    """Whether its large factors, such as a chunk of logits, would live while other matmuls make the next."""
+    held = sum(factor.nbytes for factor in matmul.args[:2] if factor.root.node)
+    calls = grouping.group_of[following].last_call - grouping.group_of[matmul].last_call
+    return held >= grouping.tuning.max_bytes_delayed and calls > 1
 
 
 def _only_feeds(grouping: Grouping, node: Node, root: Node) -> bool:

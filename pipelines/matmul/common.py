@@ -127,28 +127,7 @@ def comes_from_a_kernel(matrix: Matrix) -> bool:
     return facts.why_not_fusable(node) is None
 
 
-def _moved(value: Value, columns: Size, to: Matrix) -> Layout | None:
-    """The layout of a view once the rows of its root, each `columns` long, lie in `to`. None if there is none."""
-    layout, pitch = value.layout, to.strides[0]
-    if pitch == columns:
-        return layout.at(to.offset + value.offset)
-    row = expr.exact_div(value.offset, columns) if value.offset else 0
-    column: Size = 0
-    if row is None:
-        if not isinstance(value.offset, int) or not isinstance(columns, int):
-            return None
-        row, column = divmod(value.offset, columns)
-    strides, reach = [], column
-    for size, stride in zip(layout.sizes, layout.strides):
-        rows = expr.exact_div(stride, columns)
-        strides.append(stride if rows is None else rows * pitch)
-        reach += (size - 1) * stride if rows is None else 0
-    if not expr.at_most(reach + 1, columns):
-        return None
-    return replace(layout, strides=tuple(strides), offset=to.offset + row * pitch + column)
-
-
-def _accepts(reader: Node, value: Value, layout: Layout) -> bool:
+def accepts(reader: Node, value: Value, layout: Layout) -> bool:
     """Whether an op gives the same result, in the same layout, if this operand gets other strides."""
     if reader.target == graph.MATMUL:
         return True
@@ -192,12 +171,12 @@ class MatrixBuilder(Builder):
         matrix, to = (matrix, to) if matrix.inner else (matrix.transposed, to.transposed)
         found = {}
         for reader, value in self.reads(matrix.root):
-            layout = _moved(value, matrix.sizes[1], to)
+            layout = matmul.with_pitch(value, matrix.sizes[1], to.strides[0], to.offset)
             if layout and reader is None:
                 # A gradient may be part of a larger tensor, but autograd copies one that has other strides.
                 is_gradient = value not in signature.results(self.function).outputs
                 layout = layout if is_gradient and layout.addresses_like(value.layout) else None
-            found[reader, value] = layout if layout and (reader is None or _accepts(reader, value, layout)) else None
+            found[reader, value] = layout if layout and (reader is None or accepts(reader, value, layout)) else None
         return found
 
     def needs_a_copy(self, result: Matrix, to: Matrix) -> bool:

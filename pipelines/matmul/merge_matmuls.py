@@ -123,6 +123,11 @@ class _Merger:
         self.builder, self.depends = builder, tangents.dependence(builder.function)
         self.joined: dict[tuple[frozenset[Matrix], int], tuple[_Join, Matrix]] = {}
         self.wanted: Counter[tuple[frozenset[Matrix], int]] = Counter()
+        chains = (sums.chain(builder, total, self.depends) for total in sums.totals(builder))
+        # For a matmul that can add to another's result unless it is merged: the time which that would save.
+        self.forgone = {
+            each.node: _spared(first) for first, *rest in map(dict.values, filter(None, chains)) for each in rest
+        }
 
     def run(self) -> None:
         totals = self._sums()
@@ -252,6 +257,7 @@ class _Merger:
             # The kernel that adds reads each partial result.
             before += sum(result.nbytes for result in results[1:]) / gpu.bytes_per_second
         else:
+            after += sum(self.forgone.get(member.node, 0) for member in merge.members)
             for result in results:
                 if self.builder.needs_a_copy(result, replace(result, strides=(merge.shape[_COLUMNS], 1))):
                     after += copy_seconds(gpu, result.nbytes)
@@ -308,3 +314,9 @@ class _Merger:
 def _is_made_in(piece: Matrix, is_backward: bool) -> bool:
     """Whether a kernel of the same half of the function computes the piece."""
     return piece.root.node is not None and piece.root.node.is_backward == is_backward and comes_from_a_kernel(piece)
+
+
+def _spared(thin: Matmul) -> float:
+    """No kernel reads its result again, and where matmuls are generated it is no launch of its own."""
+    gpu = thin.processor
+    return thin.node.result.nbytes / gpu.bytes_per_second + (thin.seconds() if gpu.matmul_pipeline else 0)

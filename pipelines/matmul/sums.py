@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from fusecut.dialects import facts
-from fusecut.dialects.ir import attributes as attr
+from fusecut.dialects.ir import attributes as attr, expr
 from fusecut.dialects.ir.graph import Node, Value
 from fusecut.dialects.ir.layout import Layout
 from fusecut.pipelines.matmul.common import Matmul, MatrixBuilder
@@ -66,6 +66,29 @@ def standing(matmul: Matmul, depends: Mapping[Value, int]) -> tuple[Any, ...]:
     One that an absent tangent drops would stay behind as zeros in a joint op, and NaN gets through those.
     """
     return *map(matmul.node.attrs.get, attr.INHERITED), depends.get(matmul.node.result)
+
+
+def chain(builder: MatrixBuilder, total: Node, depends: Mapping[Value, int]) -> dict[Value, Matmul]:
+    """Two or more summands whose matmuls could each add to the one before at no cost. At most one has a bias."""
+    groups: dict[Any, dict[Value, Matmul]] = {}
+    for value in summands(builder, total) if builder.target.has_generator else ():
+        if value.layout.addresses_like(total.result.layout) and (found := matmul_behind(builder, value)):
+            matmul, result = found[0], found[0].node.result.layout
+            is_whole = value.root is matmul.node.result and value.layout.is_dense and value.layout.numel == result.numel
+            if is_whole and matmul.node.is_backward == total.is_backward:
+                groups.setdefault((result, standing(matmul, depends)), {})[value] = matmul
+    largest: dict[Value, Matmul] = max(groups.values(), key=len, default={})
+    chosen: dict[Value, Matmul] = {}
+    for value, matmul in sorted(largest.items(), key=lambda item: expr.example(item[1].shape[1])):
+        is_second_bias = matmul.bias and any(each.bias for each in chosen.values())
+        if not chosen or (not is_second_bias and _adds_for_free(matmul)):
+            chosen[value] = matmul
+    return chosen if len(chosen) > 1 and builder.can_run_together({each.node for each in chosen.values()}) else {}
+
+
+def _adds_for_free(matmul: Matmul) -> bool:
+    """A generated kernel keeps the sum in its registers, and the library hides the read behind its arithmetic."""
+    return bool(matmul.processor.matmul_pipeline) or matmul.seconds(accumulates=True) <= matmul.seconds()
 
 
 def drop(builder: MatrixBuilder, total: Node, dropped: Collection[Value]) -> None:

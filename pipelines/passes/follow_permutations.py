@@ -52,7 +52,9 @@ def _scatter(node: Node | None, accumulates: bool) -> tuple[Value, Value] | None
         return None
     if node.overload == aten.index_put_.default and node.arg("accumulate") == accumulates:
         (index, *others), rows = node.arg("indices"), node.arg("values")
-    elif node.overload == aten.index_add_.default and accumulates and (node.arg("dim"), node.arg("alpha")) == (0, 1):
+    elif (
+        node.overload == aten.index_add_.default and accumulates and (node.arg("dim"), node.arg("alpha")) == (0, 1)
+    ) or (node.overload == aten.index_copy_.default and not accumulates and node.arg("dim") == 0):
         index, others, rows = node.arg("index"), [], node.arg("source")
     else:
         return None
@@ -111,13 +113,18 @@ def _quotient(value: Value) -> tuple[Value | None, Any]:
 
 
 def _gather_instead(builder: Builder, node: Node) -> None:
-    found, into = _scatter(node, accumulates=True), node.result.layout
+    added, into = _scatter(node, accumulates=True), node.result.layout
+    found = added or _scatter(node, accumulates=False)
     if found is None or not into.dtype.is_floating_point or (index := _whole(found[0])) is None:
         return
     (permutation, count), rows = _quotient(index), found[1]
     if permutation is None or not _is_permutation(permutation) or permutation.layout.numel != count * into.sizes[0]:
         return
-    if facts.has_effect(node) or not into.is_dense or expr.example(into.numel) == 0:
+    if (
+        facts.has_effect(node)
+        or not (into.is_dense if added else into.is_contiguous and count == 1)
+        or expr.example(into.numel) == 0
+    ):
         return
 
     def laid_out(*sizes: Any) -> Layout:
@@ -128,7 +135,7 @@ def _gather_instead(builder: Builder, node: Node) -> None:
     if count > 1:
         groups = builder.add(node, graph.VIEW, [total], laid_out(into.sizes[0], count))
         total = builder.add(node, aten.sum.dim_IntList, [groups, [1], False, None], laid_out(into.sizes[0]))
-    builder.replace(node.result, builder.add(node, aten.add.Tensor, [node.args[0], total, 1], into))
+    builder.replace(node.result, builder.add(node, aten.add.Tensor, [node.args[0], total, 1], into) if added else total)
 
 
 def _limit(value: Value) -> int | None:

@@ -99,15 +99,17 @@ class MatmulVariants(Variants):
     def make(self, values: Mapping[str, int], misaligned: tuple[int, ...]) -> Variant:
         """A loop kernel adds the shares of a split sum, or the partial results of reductions, in a fixed order."""
         schedule, (whole,), assumptions = self.schedule, self.bodies, Assumptions(values)
-        generator = GENERATORS[whole.processor.generator]
-        size = CLUSTER * schedule.clusters * 2 * len(schedule.problem.pairs) * MAP_BYTES
+        generator, problem = GENERATORS[whole.processor.generator], schedule.problem
+        size = CLUSTER * schedule.clusters * 2 * len(problem.pairs) * MAP_BYTES
         body = replace(whole, buffers=(*whole.buffers, Layout.contiguous([size], torch.uint8, whole.device)))
         if schedule.needs_workspace:
             rest = [sums.adding_shares(body, schedule)]
         else:
             body, *rest = split(body, epilogue.shares(schedule)) if body.reductions else [body]
         stages = generator.schedule(rest, assumptions) if rest else []
-        wide = not all(map(assumptions.is_narrow, magnitudes([whole, *rest, *filter(None, [schedule.problem.gather])])))
+        wide = not all(
+            map(assumptions.is_narrow, magnitudes([*problem.bodies, *rest, *filter(None, [problem.gather])]))
+        )
         folds = (stage.emit(f"{self.name}_finish", generator.primitives(stage.bodies, {}, wide)) for stage in stages)
         buffers = (stages[0].bodies[0] if stages else body).buffers[len(whole.buffers) :]
         workspaces = tuple(Workspace(layout.numel, layout.dtype) for layout in buffers if layout)
@@ -116,11 +118,12 @@ class MatmulVariants(Variants):
     def _dispatch(self, body: Body, maps: int, wide: bool) -> Dispatch:
         schedule, problem = self.schedule, self.schedule.problem
         kind, ends = PIPELINES[body.processor.matmul_pipeline], sums.Sums if schedule.writes_sums else epilogue.Epilogue
+        ends = epilogue.Stretches if problem.stretches else ends
         body = replace(body, stores=()) if schedule.needs_workspace else body
-        gathered = (
-            [Store(terms.make("use", problem.dtype, (problem.gather.stores[0].value,)))] if problem.gather else []
-        )
-        cores = kind.cores_type(replace(body, stores=(*body.stores, *gathered)), wide, problem.dtype, kind.threads)
+        stores = [store for each in (body, *(x.body for x in problem.stretches.values())) for store in each.stores]
+        if problem.gather:
+            stores.append(Store(terms.make("use", problem.dtype, (problem.gather.stores[0].value,))))
+        cores = kind.cores_type(replace(body, stores=tuple(stores)), wide, problem.dtype, kind.threads)
         for buffer in (*(each.buffer for each in problem.operands), problem.ends, maps):
             if buffer is not None and (layout := body.buffers[buffer]):
                 length = cores.indices.subscript(layout.extent)

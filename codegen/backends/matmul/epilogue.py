@@ -7,7 +7,9 @@ at a time, so that each thread holds adjacent elements and runs the body as a lo
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import pairwise
 
 import torch
 
@@ -47,15 +49,15 @@ class Epilogue:
         self.cores, self.schedule, self.problem, self.team = cores, schedule, schedule.problem, team
         self.builder, self.indices = cores.builder, cores.indices
         self.tile, self.number = Tile(*map(cores.opaque, tile)), cores.opaque(cores.number)
+        self.shared = staging
         self.emitter, self.staging = Emitter(cores, body), Staging(cores, staging, self.number)
         self.row = Row(self.emitter, online=True)
         self.work = self.row.passes[0]
         self.partials = [store for store in body.stores if store.level is Level.ROW]
         # The threads that share a row of a panel.
         self.sharing = PANEL_COLUMNS // len(self.problem.parts) // PIECE
-        loads = (
-            x for x in body.accesses if x.op == "load" and expr.symbols(x.data.offset) >= body.axes.keys() - {SHARE}
-        )
+        (*_, vector), named = self.problem.column_axes, ((x, expr.symbols(x.data.offset)) for x in body.accesses)
+        loads = (x for x, axes in named if x.op == "load" and vector in axes and axes & self.problem.row_axes.keys())
         slab_bytes = WARP_ROWS * self.sharing // WARP * PIECE * sum(load.dtype.itemsize for load in loads)
         self.slabs_in_flight = max(body.tuning.epilogue_bytes_in_flight // max(slab_bytes, 1), 1)
 
@@ -116,9 +118,11 @@ class Epilogue:
         return [[value for element in range(0, count, 2) for value in pair(each, element)] for each in slabs]
 
     def finish(self, sums: Sequence[Sequence[Val]]) -> None:
+        self._run([list(map(self.cores.pack, slab[::2], slab[1::2])) for slab in sums])
+
+    def _run(self, words: Sequence[Sequence[Val]]) -> None:
         b, cores, reductions = self.builder, self.cores, self.work.reductions
-        words = [list(map(cores.pack, slab[::2], slab[1::2])) for slab in sums]
-        rows = [(slab, first) for slab in range(len(sums)) for first in range(0, WARP_ROWS, WARP // self.sharing)]
+        rows = [(slab, first) for slab in range(len(words)) for first in range(0, WARP_ROWS, WARP // self.sharing)]
         running = self.row.start(reductions, 1) * len(rows) if self.problem.reduces_rows else []
         bounds = cores.word(0), cores.word(self.schedule.columns // PANEL_COLUMNS), cores.word(1)
         running = b.loop(bounds, running, partial(self._panel, words))
@@ -182,3 +186,19 @@ class Epilogue:
         self.row.bind(self.work, point, state, join, is_partial=True)
         is_first = b.compare("eq", b.arith("remui", b.arith("divui", self.staging.lane, stride), count), 0)
         self.emitter.store(self.partials, [Step(point, state[0].lanes, b.both(valid, is_first))])
+
+
+class Stretches(Epilogue):
+    """A tile gets the epilogue of the stretch of columns in which it lies."""
+
+    def _run(self, words: Sequence[Sequence[Val]]) -> None:
+        b, column, stretches = self.builder, self.tile.column, self.problem.stretches
+
+        def run_stretch(start: int) -> None:
+            problem = stretches[start]
+            tile = self.tile._replace(column=b.arith("divui", b.arith("subi", column, start), len(problem.parts)))
+            schedule = replace(self.schedule, problem=problem)
+            Epilogue(self.cores, schedule, problem.body, self.shared, self.team, tile)._run(words)
+
+        for start, stop in pairwise([*stretches, expr.example(self.problem.columns)]):
+            b.when(b.compare("ult", b.arith("subi", column, start), stop - start), partial(run_stretch, start))

@@ -188,8 +188,7 @@ class Pipeline:
 
     def _release(self, count: Val) -> None:
         b = self.builder
-        member = b.arith("remui", self.cores.number, WARPGROUP)
-        b.when(b.compare("ult", member, CLUSTER), lambda: self.cores.arrive(self._empty(count), member))
+        b.when(b.compare("ult", self.member, CLUSTER), lambda: self.cores.arrive(self._empty(count), self.member))
 
     def _take(self, ends: Callable[[Tile], Epilogue], tile: Tile, first: Val) -> None:
         b, cores, schedule = self.builder, self.cores, self.schedule

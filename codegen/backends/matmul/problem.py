@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -18,14 +18,14 @@ from fusecut.dialects.ir.layout import dense_strides
 from fusecut.dialects.loops import lowering
 from fusecut.dialects.loops.body import Body, Level
 from fusecut.dialects.loops.elements import Unfusable
-from fusecut.dialects.loops.epilogue import ROOT, lower_epilogue
+from fusecut.dialects.loops.epilogue import ROOT, lower_epilogue, lower_stretches
 from fusecut.dialects.scalar import terms
 from fusecut.dialects.scalar.terms import Term
 from fusecut.dialects.target import Target
 
 # The halves in 16 bytes. The copy engine steps by whole pieces, and each thread of an epilogue takes one at a time.
 PIECE = 8
-_ROWS = "arow"
+_ROWS, _COLUMNS = "arow", "acolumn"
 
 
 class Misaligned(Unfusable):
@@ -67,6 +67,12 @@ class Problem:
     ends: int | None = None
     # What would write the first left factor, if its rows are picked from elsewhere.
     gather: Body | None = None
+    # By their first columns: stretches of the result with epilogues of their own. Its own body then does nothing.
+    stretches: dict[int, Problem] = field(default_factory=dict)
+
+    @property
+    def bodies(self) -> list[Body]:
+        return [each.body for each in self.stretches.values()] or [self.body]
 
     @property
     def operands(self) -> list[Operand]:
@@ -127,13 +133,27 @@ def describe(group: Graph, target: Target) -> Problem:
     ):
         raise Unfusable("it reads what its own kernel computes")
     pairs = tuple((_factor(group, node.args[0], False, gather), _factor(group, node.args[1], True)) for node in matmuls)
-    body = _with_rows(lower_epilogue(group, result, target), result.layout.sizes[-1])
-    rows, columns, parts, apart = _arrangement(body, expr.product(result.layout.sizes[:-1]), result.layout.sizes[-1])
-    _check(body, rows, columns)
-    found = Problem(dtype, pairs, summand and _operand(group, summand), body, rows, columns, parts, apart)
-    if ends and (found.is_wide or (body.reductions and not found.reduces_rows)):
+    (*outer, columns), first = result.layout.sizes, summand and _operand(group, summand)
+    buffer = group.args.index(ends.root) if ends else None
+
+    def ending_in(body: Body, width: Size) -> Problem:
+        body = _with_rows(body, width)
+        row_axes, column_axes, parts, apart = _arrangement(body, expr.product(outer), width)
+        _check(body, row_axes, column_axes)
+        return Problem(dtype, pairs, first, body, row_axes, column_axes, parts, apart, buffer)
+
+    if bodies := lower_stretches(group, result, target):
+        stretches = {span.start: ending_in(body, len(span)) for span, body in bodies.items()}
+        if stretches[0].is_wide or any(each.body.reduced for each in stretches.values()):
+            raise Unfusable("its epilogue needs more than one tile at a time")
+        idle, part = replace(stretches[0].body, stores=()), stretches[0].parts[:1]
+        found = Problem(dtype, pairs, first, idle, stretches[0].row_axes, {_COLUMNS: columns}, part, columns, buffer)
+        found = replace(found, stretches=stretches)
+    else:
+        found = ending_in(lower_epilogue(group, result, target), columns)
+    if ends and (found.is_wide or (found.body.reductions and not found.reduces_rows)):
         raise Unfusable("its epilogue needs more than one tile at a time")
-    return replace(found, ends=group.args.index(ends.root) if ends else None, gather=gather)
+    return replace(found, gather=gather)
 
 
 def _ends(node: Node) -> Value | None:

@@ -93,6 +93,10 @@ class Schedule:
         problem, parts = self.problem, len(self.problem.parts)
         if self.shares > 1 and (problem.summand or len(problem.pairs) > 1 or problem.ends is not None):
             return False
+        if problem.stretches:
+            spans = (2 * each.apart for each in problem.stretches.values() if len(each.parts) > 1)
+            are_whole = all(isinstance(span, int) and self.columns % span == 0 for span in spans)
+            return self.shares == 1 and are_whole and not any(start % self.columns for start in problem.stretches)
         if parts == 1 or self.writes_sums:
             return parts == 1
         if self.run < self.width:
@@ -137,7 +141,8 @@ class Schedule:
         multiplying = 2 * ROWS * (self.columns + tuning.tile_overhead_columns) * PANEL_COLUMNS / rate
         multiplying *= expr.example(sum(self.steps))
         waves = self._waves()
-        each = 2 if self.writes_sums else cost.instructions(body, tuning.epilogue_call_slowdown) / elements
+        instructions = sum(cost.instructions(each, tuning.epilogue_call_slowdown) for each in problem.bodies)
+        each = 2 if self.writes_sums else instructions / elements
         finishing = (
             each * ROWS * self.columns * tuning.epilogue_slowdown * processor.multiprocessors / processor.scalar_rate
         )
@@ -145,7 +150,7 @@ class Schedule:
         read = sum(
             expr.example(expr.product(n for n, step in zip(x.sizes, x.strides) if step != 0)) for x in problem.operands
         )
-        written = 0 if self.needs_workspace else tuning.epilogue_slowdown * cost.traffic(body)
+        written = 0 if self.needs_workspace else tuning.epilogue_slowdown * sum(map(cost.traffic, problem.bodies))
         moving = (read * problem.dtype.itemsize + written) / processor.bytes_per_second
         after = processor.launch_seconds * bool(body.reductions)
         if self.needs_workspace:
