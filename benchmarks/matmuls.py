@@ -29,7 +29,7 @@ from fusecut.dialects.target import Target, tuned
 from fusecut.frontend import record
 
 LIBRARY, GENERATED = "fusecut:min_root_gain=1e9", "fusecut:min_root_gain=-1:min_lone_gain=-1"
-EXPERTS = 16
+EXPERTS, HEAD = 16, 64
 
 
 def gelu(x: Tensor, w: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
@@ -49,6 +49,13 @@ def swiglu(x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
 def swiglu_gradient(x: Tensor, w: Tensor, saved: Tensor) -> tuple[Tensor, ...]:
     (gate, up), y = saved.chunk(2, -1), x @ w
     return torch.cat([torch.ops.aten.silu_backward(y * up, gate), y * F.silu(gate)], -1), F.silu(gate) * up
+
+
+def rotary(x: Tensor, w: Tensor, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    """Of a merged QKV, with four queries for each key."""
+    *turned, value = F.linear(x, w).unflatten(-1, (6, -1, HEAD)).split([4, 1, 1], 1)
+    halves = (torch.cat([-each[..., HEAD // 2 :], each[..., : HEAD // 2]], -1) for each in turned)
+    return *(each * cos + other * sin for each, other in zip(turned, halves)), value.clone()
 
 
 def logits(x: Tensor, w: Tensor) -> tuple[Tensor, ...]:
@@ -94,6 +101,7 @@ class Case(NamedTuple):
             gelu: [(n, k), (n,)],
             gelu_gradient: [(k, n), (m, n)],
             swiglu_gradient: [(k, n), (m, 2 * n)],
+            rotary: [(n, k), (m, 1, 1, HEAD), (m, 1, 1, HEAD)],
             adapter: [(n, k), (m, 16), (n, 16)],
         }
         others |= {input_gradient: [(k, n)]} | {each: [(EXPERTS, n, k)] for each in (experts, experts_swiglu)}
@@ -107,6 +115,7 @@ CASES = {
         gelu_gradient: [(16384, 3072, 768), (12544, 1536, 384)],
         swiglu: [(8192, 3072, 576), (4096, 16384, 2048), (4096, 28672, 4096)],
         swiglu_gradient: [(8192, 1536, 576), (4096, 8192, 2048), (4096, 14336, 4096)],
+        rotary: [(8192, 1152, 768), (4096, 3072, 2048)],
         logits: [(8192, 49152, 576), (4096, 128256, 2048)],
         adapter: [(4096, 512, 2048), (4096, 8192, 2048), (4096, 2048, 8192), (5003, 4096, 4096)],
         plain: [(16384, 2304, 768), (8192, 576, 1536), (4096, 3072, 2048), (4096, 4096, 14336)],
@@ -131,7 +140,7 @@ def _thresholds(contender: Contender) -> dict[str, Any]:
 
 
 def prepare(name: str, contender: Contender, args: Namespace) -> Measure:
-    case = CASES[name]._replace(rows=256, columns=256) if args.small else CASES[name]
+    case = CASES[name]._replace(rows=256, columns=768) if args.small else CASES[name]
     torch.manual_seed(0)
     inputs = [torch.randn(shape, device=args.device, dtype=torch.bfloat16) for shape in case.shapes()]
     inputs[1] *= case.depth**-0.5

@@ -42,6 +42,10 @@ class Tuning:
     epilogue_call_slowdown: float = 3.0
     # What each of them asks for before it computes. A prefetch of the whole tile into L2 cost up to 7% instead.
     epilogue_bytes_in_flight: int = 256
+    # It asks before the tile is multiplied, if that and the sums take at most this many registers.
+    max_held_registers: int = 192
+    # The rate at which a multiprocessor's epilogues read again what L2 holds, as a rotary embedding's angles.
+    epilogue_reread_rate: float = 5e10
     # A group gets a root only for this share of its time, which covers the error of the estimates.
     min_root_gain: float = 0.03
     # A matmul without an epilogue needs more, since its kernel must be compiled and cannot add to a `.grad`.
@@ -225,14 +229,14 @@ class Tuning:
     min_blocked_scores: int = 1 << 24
     # The scores in such a block, on the CPU and on a GPU. No block has fewer queries than a tile.
     block_scores: tuple[int, int] = (1 << 22, 1 << 25)
-    # Times relative to the library's without a mask. Ours is light on Hopper, without dropout, up to this size of head.
+    # Times relative to the library's without a mask. Ours is light on Hopper up to this size of head, and then gains in
+    # backward more than it loses in forward.
     max_narrow_head: int = 64
-    light_attention_slowdown: float = 1.0
+    light_training_slowdown: float = 0.9
+    light_inference_slowdown: float = 1.1
     heavy_attention_slowdown: float = 1.4
     masked_library_slowdown: float = 2.0
     dense_bias_slowdown: float = 2.5
-    # Under a budget, generated attention may take this many times as long.
-    slowdown_for_a_budget: float = 1.2
     # cuDNN plans for each new length, which may come with any call.
     attention_plan_seconds: float = 0.15
     # In a graph with fewer scores, such as one layer's, the library cannot make up for a wait to read the mask.

@@ -13,8 +13,10 @@ from fusecut.codegen.backends.matmul.backend import PIPELINES
 from fusecut.codegen.backends.matmul.order import order_of
 from fusecut.codegen.backends.matmul.pipeline import start_of_row
 from fusecut.codegen.backends.matmul.schedule import TEAMS
+from fusecut.codegen.kernel.builder import bits
+from fusecut.codegen.kernel.memory import element_of
 from fusecut.codegen.tiles.accumulator import Accumulators, distance_of, half_of
-from fusecut.codegen.tiles.cores import PANEL_COLUMNS, TILE, WARPGROUP
+from fusecut.codegen.tiles.cores import LOADED_WORDS, PANEL_COLUMNS, TILE, WARPGROUP
 from fusecut.codegen.tiles.staging import STAGING_BYTES
 from fusecut.dialects.ir import expr
 from fusecut.dialects.target import Target, assuming
@@ -31,6 +33,13 @@ class EmulatedStaging(EmulatedMma):
 
     def read_piece(self, address):
         return self.memory.read(self.tiles, self._at(self.builder.arith("shrui", address, 1)), 8, again=True)
+
+    def load_words(self, buffer, offset, is_needed, instead):
+        b, memory = self.builder, self.interface.memory(buffer)
+        piece = self.memory.read(memory, offset, 32 * LOADED_WORDS // bits(element_of(memory)))
+        words = self._bitcast(piece, "i32", LOADED_WORDS)
+        found = [b.lane(words, lane) for lane in range(LOADED_WORDS)]
+        return [b.select(is_needed, *pair) for pair in zip(found, instead)] if is_needed else found
 
     def store_matrices(self, address, words):
         b, addresses = self.builder, self._array("addresses", "i32", TEAMS * WARPGROUP)
@@ -56,7 +65,8 @@ class EmulatedPipeline:
 
     def run(self, block, ends):
         def take(tile, _):
-            ends(tile).finish([self.multiply(tile, *each) for each in enumerate(ends(tile).begin())])
+            loaded = ends(tile).load_early()
+            ends(tile).finish([self.multiply(tile, *each) for each in enumerate(ends(tile).begin())], loaded)
 
         order_of(self.cores, self.schedule, block).each_tile(self.cores.word(0), 1, take)
 

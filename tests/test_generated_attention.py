@@ -310,12 +310,12 @@ def test_the_gradient_of_a_bias_is_zero_in_empty_tiles(cores, length):
     assert stores_no_scores(observed) and not ours[-1][~window(args[0])].any()
 
 
-def test_hopper_leaves_to_the_library_what_is_known_to_be_causal(cores, monkeypatch):
+def test_hopper_leaves_to_the_library_the_inference_that_is_known_to_be_causal(cores, monkeypatch):
     for each in schedule.CORES.values():
         monkeypatch.setattr(each, "rivals_the_library", True)
 
-    def generates(fn, **options):
-        args = [*matrices(cores, grad="memory_budget" in options), window(torch.empty(70, 1, device=cores), 70)]
+    def generates(fn, grad=False, **options):
+        args = [*matrices(cores, grad=grad), window(torch.empty(70, 1, device=cores), 70)]
         with observing() as observed:
             torch.testing.assert_close(fusecut.compile(fn, **options)(*args), fn(*args), atol=2e-2, rtol=2e-2)
         return FORWARD in observed.launches
@@ -324,7 +324,7 @@ def test_hopper_leaves_to_the_library_what_is_known_to_be_causal(cores, monkeypa
     assert not generates(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, window(q, 70)))
     assert generates(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, mask))
     assert generates(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, is_causal=True), dynamic=True)
-    assert generates(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, is_causal=True), memory_budget="1GB")
+    assert generates(lambda q, k, v, mask: F.scaled_dot_product_attention(q, k, v, is_causal=True), grad=True)
 
 
 SMALL = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "head_dim": 16}

@@ -25,6 +25,8 @@ PANEL_COLUMNS = 64
 ROW_BYTES = 2 * PANEL_COLUMNS
 PANEL_BYTES = TILE * ROW_BYTES
 # The swizzle repeats after eight rows, and a tile must start where it does.
+# The most that a thread loads at once.
+LOADED_WORDS = 4
 TILE_ALIGNMENT = 8 * ROW_BYTES
 # The depth of one matrix instruction.
 DEPTH = 16
@@ -138,6 +140,14 @@ class TensorCores(CudaPrimitives):
         operands += [b.select(valid, b.constant(size, "i32"), 0)] if valid else []
         cache = "cg" if size == 16 else "ca"
         self.assembly(f"cp.async.{cache}.shared.global [$0], [$1], {size}{', $2' if valid else ''};", [], operands)
+
+    def load_words(self, buffer: int, offset: Size, is_needed: Val | None, instead: Sequence[Val]) -> list[Val]:
+        """From global memory, in order with the stores around it. Unless `is_needed`, it gives those `instead`."""
+        code, operands = f"ld.global.v4.b32 {slots(0, LOADED_WORDS)}, [$4];", [self.address(buffer, offset)]
+        if is_needed:
+            code = f"{{ .reg .pred needed; setp.ne.b32 needed, $5, 0; @needed {code} }}"
+            operands.append(self.builder.resize(is_needed, "i32", signed=False))
+        return self.assembly(code, ["i32"] * LOADED_WORDS, operands, instead if is_needed else ())
 
     def finish_copies(self) -> None:
         """After the next barrier, all threads see what this one has copied."""

@@ -26,7 +26,6 @@ class Call(NamedTuple):
     sizes: Sequence[Any]
     # `none`, `causal`, `mask`, or `bias` for a dense one that is learned or differs between heads.
     masking: str
-    has_dropout: bool
     is_trained: bool
 
     def plain_seconds(self, like: Layout, target: Target) -> float:
@@ -46,7 +45,7 @@ def _like(library: Tensor, generated: Tensor, *call: Any) -> Tensor:
 
 EITHER = define(
     "either",
-    "(Tensor library, Tensor generated, SymInt[] sizes, str masking, bool has_dropout, bool is_trained) -> Tensor",
+    "(Tensor library, Tensor generated, SymInt[] sizes, str masking, bool is_trained) -> Tensor",
     lambda library, *rest: _like(library, *rest).copy_(library),
     _like,
 )

@@ -25,19 +25,17 @@ def run(module: Module, options: Options) -> None:
     for function in module.functions.values():
         if choices := [node for node in function.nodes if node.target == EITHER]:
             with Builder(function) as builder:
-                kept = [_keep(builder, node, _is_generated(node, module.target, options)) for node in choices]
+                kept = [_keep(builder, node, _is_generated(node, module.target)) for node in choices]
                 unchosen = graph.producers(choices) - graph.producers(each.node for each in kept if each.node)
                 for node in (each for each in reversed(builder.nodes) if each in unchosen):
                     if not any(builder.users[each] or each in builder.returned for each in node.results):
                         builder.erase(node)
 
 
-def _is_generated(node: Node, target: Target, options: Options) -> bool:
+def _is_generated(node: Node, target: Target) -> bool:
     call, like = Call(*node.args[2:]), node.result.layout
     ours, library = (each.attention_seconds(call, like, target) for each in (AttentionBackend(), AtenBackend()))
-    # cuDNN's backward sums the queries' gradient in float32, and has workspaces whose size no plan can know.
-    is_planned = options.memory_budget is not None and call.is_trained
-    return ours < library * (target.tuning.slowdown_for_a_budget if is_planned else 1)
+    return ours < library
 
 
 def _keep(builder: Builder, node: Node, is_generated: bool) -> Value:

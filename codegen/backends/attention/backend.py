@@ -61,8 +61,8 @@ class AttentionBackend(Backend):
 
     def attention_seconds(self, call: Call, like: Layout, target: Target) -> float:
         tuning, cores = target.tuning, schedule.CORES[target.processor(like.device).matrix_instruction]
-        is_light = schedule.is_light(call.sizes[4], call.has_dropout, cores, tuning)
-        slowdown = tuning.light_attention_slowdown if is_light else tuning.heavy_attention_slowdown
+        light = tuning.light_training_slowdown if call.is_trained else tuning.light_inference_slowdown
+        slowdown = light if schedule.is_light(call.sizes[4], cores, tuning) else tuning.heavy_attention_slowdown
         return call.plain_seconds(like, target) * (tuning.dense_bias_slowdown if call.masking == "bias" else slowdown)
 
     def workspace(self, node: Node, target: Target) -> int:

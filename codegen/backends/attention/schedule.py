@@ -163,6 +163,6 @@ def _pipelined_dispatches(name: str, problem: Problem, formulas: Formulas, plan:
     ]
 
 
-def is_light(size: Size, has_dropout: bool, cores: type[TensorCores], tuning: Tuning) -> bool:
+def is_light(size: Size, cores: type[TensorCores], tuning: Tuning) -> bool:
     """Whether the kernels for heads of this size are as fast as the library's without a mask."""
-    return cores.rivals_the_library and not has_dropout and expr.example(size) <= tuning.max_narrow_head
+    return cores.rivals_the_library and expr.example(size) <= tuning.max_narrow_head

@@ -9,12 +9,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
+from itertools import pairwise, product
 
 import torch
 
 from fusecut.codegen.backends.loops.rows import Row
 from fusecut.codegen.backends.loops.splitting import SHARE
+from fusecut.codegen.backends.matmul.loads import Loads
 from fusecut.codegen.backends.matmul.problem import PIECE
 from fusecut.codegen.backends.matmul.schedule import CLUSTER, ROWS, Schedule, Tile
 from fusecut.codegen.kernel.builder import Val
@@ -56,10 +57,10 @@ class Epilogue:
         self.partials = [store for store in body.stores if store.level is Level.ROW]
         # The threads that share a row of a panel.
         self.sharing = PANEL_COLUMNS // len(self.problem.parts) // PIECE
-        (*_, vector), named = self.problem.column_axes, ((x, expr.symbols(x.data.offset)) for x in body.accesses)
-        loads = (x for x, axes in named if x.op == "load" and vector in axes and axes & self.problem.row_axes.keys())
-        slab_bytes = WARP_ROWS * self.sharing // WARP * PIECE * sum(load.dtype.itemsize for load in loads)
-        self.slabs_in_flight = max(body.tuning.epilogue_bytes_in_flight // max(slab_bytes, 1), 1)
+        # For each step of a panel: the slab, and the first of its warp's rows.
+        self.rows = list(product(range(schedule.slabs), range(0, WARP_ROWS, WARP // self.sharing)))
+        self.loads = Loads(cores, self.emitter, self.problem)
+        self.ahead = min(max(body.tuning.epilogue_bytes_in_flight // max(4 * self.loads.words, 1), 1), len(self.rows))
 
     def _top(self, slab: int) -> Val:
         b = self.builder
@@ -117,16 +118,25 @@ class Epilogue:
         slabs = (Accumulators(cores, self._top(slab), WARPGROUP) for slab in range(self.schedule.slabs))
         return [[value for element in range(0, count, 2) for value in pair(each, element)] for each in slabs]
 
-    def finish(self, sums: Sequence[Sequence[Val]]) -> None:
-        self._run([list(map(self.cores.pack, slab[::2], slab[1::2])) for slab in sums])
+    def load_early(self) -> list[Val]:
+        """Starts the first steps' loads before the tile is multiplied, if the sums leave registers for them."""
+        held = self.schedule.slabs * self.schedule.columns // 2 + self.ahead * self.loads.words
+        return self._first_loads() if held <= self.problem.body.tuning.max_held_registers else []
 
-    def _run(self, words: Sequence[Sequence[Val]]) -> None:
+    def _first_loads(self) -> list[Val]:
+        steps = self._steps(*self._column(self.cores.word(0)))[: self.ahead] if self.loads.words else []
+        return [word for step in steps for word in self.loads.start(step)]
+
+    def finish(self, sums: Sequence[Sequence[Val]], loaded: Sequence[Val]) -> None:
+        loaded = loaded or self._first_loads()
+        self._run([list(map(self.cores.pack, slab[::2], slab[1::2])) for slab in sums], loaded)
+
+    def _run(self, words: Sequence[Sequence[Val]], loaded: Sequence[Val]) -> None:
         b, cores, reductions = self.builder, self.cores, self.work.reductions
-        rows = [(slab, first) for slab in range(len(words)) for first in range(0, WARP_ROWS, WARP // self.sharing)]
-        running = self.row.start(reductions, 1) * len(rows) if self.problem.reduces_rows else []
+        running = self.row.start(reductions, 1) * len(self.rows) if self.problem.reduces_rows else []
         bounds = cores.word(0), cores.word(self.schedule.columns // PANEL_COLUMNS), cores.word(1)
-        running = b.loop(bounds, running, partial(self._panel, words))
-        for number, (slab, first) in enumerate(rows if running else ()):
+        running = b.loop(bounds, [*loaded, *running], partial(self._panel, words))[len(loaded) :]
+        for number, (slab, first) in enumerate(self.rows if running else ()):
             point, valid = self._row_at(b.arith("addi", self._warp_top(slab), self._own_row(first)))
             state = running[number * len(reductions) :][: len(reductions)]
             self._leave(point | {SHARE: cores.position(self.tile.across)}, valid, state, 1, self.sharing)
@@ -146,33 +156,45 @@ class Epilogue:
             b.when(b.compare("eq", panel, number), partial(self.staging.write, pieces))
         self.cores.meet_warp()
 
-    def _panel(self, words: Sequence[Sequence[Val]], panel: Val, running: list[Val]) -> list[Val]:
-        b, emitter, count = self.builder, self.emitter, len(self.work.reductions)
-        own = b.arith("remui", self.staging.lane, self.sharing)
+    def _column(self, panel: Val) -> tuple[dict[str, Size], Val | None]:
+        """This thread's piece of a panel's rows."""
+        b, own = self.builder, self.builder.arith("remui", self.staging.lane, self.sharing)
         column, has_column = self._piece_at(b.arith("addi", b.arith("muli", panel, self.sharing), own))
         column[list(column)[-1]] += self.indices.lane(PIECE)
-        state, after = self.row.start(self.work.reductions, PIECE), list[Val]()
-        rows = [self._own_row(first) for first in range(0, WARP_ROWS, WARP // self.sharing)]
-        tops = (self._warp_top(slab) for slab in range(len(words)))
-        places = [[self._row_at(b.arith("addi", top, row)) for row in rows] for top in tops]
-        slabs = [[Step(at | column, PIECE, b.both(has_row, has_column)) for at, has_row in each] for each in places]
-        for slab, steps in enumerate(slabs):
-            ahead = [step for each in slabs[slab : slab + self.slabs_in_flight] for step in each]
-            emitter.prefetch([*self.work.reductions, *(store.term for store in self.work.stores)], ahead)
-            self._stage(words[slab], panel)
-            for row, step in zip(rows, steps):
-                for part, term in enumerate(self.problem.parts):
-                    emitter.bind(term, step.point, self.staging.read(row, b.arith("addi", own, part * self.sharing)))
-                if running:
-                    after += self.row.visit(self.work, [step], running[len(after) :][:count])
-                else:
-                    state = self.row.visit(self.work, [step], state)
+        return column, has_column
+
+    def _steps(self, column: dict[str, Size], has_column: Val | None) -> list[Step]:
+        b = self.builder
+        places = (self._row_at(b.arith("addi", self._warp_top(slab), self._own_row(row))) for slab, row in self.rows)
+        return [Step(at | column, PIECE, b.both(has_row, has_column)) for at, has_row in places]
+
+    def _panel(self, words: Sequence[Sequence[Val]], panel: Val, carried: list[Val]) -> list[Val]:
+        """It carries the words that are under way for its first steps, and then the running results of its rows."""
+        b, emitter, loads, count = self.builder, self.emitter, self.loads, len(self.work.reductions)
+        own, (column, has_column) = b.arith("remui", self.staging.lane, self.sharing), self._column(panel)
+        loaded, running = carried[: self.ahead * loads.words], carried[self.ahead * loads.words :]
+        state, after, steps = self.row.start(self.work.reductions, PIECE), list[Val](), self._steps(column, has_column)
+        last = self.schedule.columns // PANEL_COLUMNS - 1
+        following = self._steps(*self._column(b.arith("minui", b.arith("addi", panel, 1), last))) if loaded else steps
+        later = [*((x, None) for x in steps), *((x, b.compare("ult", panel, last)) for x in following)][self.ahead :]
+        for (slab, first), step, (wanted, is_needed) in zip(self.rows, steps, later):
+            if not first:
+                self._stage(words[slab], panel)
+            for part, term in enumerate(self.problem.parts):
+                piece = self.staging.read(self._own_row(first), b.arith("addi", own, part * self.sharing))
+                emitter.bind(term, step.point, piece)
+            loads.bind(step, used := loaded[: loads.words])
+            if running:
+                after += self.row.visit(self.work, [step], running[len(after) :][:count])
+            else:
+                state = self.row.visit(self.work, [step], state)
+            loaded = loaded[loads.words :] + loads.start(wanted, is_needed, used)
         if count and not running:
             warps = _warps(self.schedule)
             warp = self.cores.position(b.arith("remui", b.arith("divui", self.number, WARP), warps))
             point = column | {SHARE: self.cores.position(self.tile.down) * warps + warp}
             self._leave(point, has_column, state, self.sharing, WARP // self.sharing)
-        return after
+        return loaded + after
 
     def _leave(self, point: dict[str, Size], valid: Val | None, state: list[Val], stride: int, count: int) -> None:
         """Joins the running results of `count` threads that lie `stride` apart, and has the first write them."""
@@ -191,14 +213,15 @@ class Epilogue:
 class Stretches(Epilogue):
     """A tile gets the epilogue of the stretch of columns in which it lies."""
 
-    def _run(self, words: Sequence[Sequence[Val]]) -> None:
+    def _run(self, words: Sequence[Sequence[Val]], loaded: Sequence[Val]) -> None:
         b, column, stretches = self.builder, self.tile.column, self.problem.stretches
 
         def run_stretch(start: int) -> None:
             problem = stretches[start]
             tile = self.tile._replace(column=b.arith("divui", b.arith("subi", column, start), len(problem.parts)))
             schedule = replace(self.schedule, problem=problem)
-            Epilogue(self.cores, schedule, problem.body, self.shared, self.team, tile)._run(words)
+            own = Epilogue(self.cores, schedule, problem.body, self.shared, self.team, tile)
+            own._run(words, own._first_loads())
 
         for start, stop in pairwise([*stretches, expr.example(self.problem.columns)]):
             b.when(b.compare("ult", b.arith("subi", column, start), stop - start), partial(run_stretch, start))

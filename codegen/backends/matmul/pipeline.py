@@ -208,6 +208,7 @@ class Pipeline:
             return sums
 
         sums, stop = [value for slab in ends(tile).begin() for value in slab], first
+        loaded = ends(tile).load_early()
         if schedule.in_turns:
             cores.meet_team(b.arith("addi", self.team, 1), TEAMS * WARPGROUP, waits=True)
         sums = step(0, first, sums)  # inside the loop, the sums' first values would make the assembler serialize it
@@ -218,7 +219,7 @@ class Pipeline:
             self._pass_turn()
         sums, count = cores.await_dots(0, sums), schedule.columns // 2
         self._release(b.arith("subi", stop, 1))
-        ends(tile).finish([sums[start : start + count] for start in range(0, len(sums), count)])
+        ends(tile).finish([sums[start : start + count] for start in range(0, len(sums), count)], loaded)
 
 
 def start_of_row(cores: TensorCores, problem: Problem, row: Val) -> Val:

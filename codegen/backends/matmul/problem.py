@@ -74,6 +74,18 @@ class Problem:
     def bodies(self) -> list[Body]:
         return [each.body for each in self.stretches.values()] or [self.body]
 
+    def wide_loads(self, body: Body) -> list[Term]:
+        """What its body, or a form of that, loads anew for each piece of a row."""
+        (*_, vector), loads = self.column_axes, (each for each in body.accesses if each.op == "load")
+        return [x for x in loads if vector in (axes := _axes_of(x)) and axes & self.row_axes.keys()]
+
+    @property
+    def reread_bytes(self) -> int:
+        """Of those loads, all but each element's first."""
+        count = expr.example(self.body.rows * self.body.columns)
+        own = sum(count * load.dtype.itemsize - self.body.traffic(load) for load in self.wide_loads(self.body))
+        return own + sum(each.reread_bytes for each in self.stretches.values())
+
     @property
     def operands(self) -> list[Operand]:
         return [*(each for pair in self.pairs for each in pair), *filter(None, [self.summand])]
@@ -114,6 +126,10 @@ class Problem:
     def reduces_rows(self) -> bool:
         """Whether it has a result for each row, as a softmax does. Else any reduction gives one for each column."""
         return bool(self.body.reductions) and self.body.reduced.keys() == self.column_axes.keys()
+
+
+def _axes_of(load: Term) -> frozenset[str]:
+    return expr.symbols(*(x.data.offset for x in terms.reachable([load]) if isinstance(x.data, terms.Address)))
 
 
 def describe(group: Graph, target: Target) -> Problem:

@@ -146,6 +146,7 @@ class Schedule:
         finishing = (
             each * ROWS * self.columns * tuning.epilogue_slowdown * processor.multiprocessors / processor.scalar_rate
         )
+        finishing += problem.reread_bytes / elements * ROWS * self.columns / tuning.epilogue_reread_rate
         busy = waves * max(multiplying, finishing) + finishing if self.in_turns else waves * (multiplying + finishing)
         read = sum(
             expr.example(expr.product(n for n, step in zip(x.sizes, x.strides) if step != 0)) for x in problem.operands

@@ -39,7 +39,7 @@ def adding_shares(body: Body, schedule: Schedule) -> Body:
 class Sums(Epilogue):
     """Four threads write a whole sector of a row, so nothing is staged."""
 
-    def finish(self, sums: Sequence[Sequence[Val]]) -> None:
+    def finish(self, sums: Sequence[Sequence[Val]], loaded: Sequence[Val]) -> None:
         b, cores, problem, tile = self.builder, self.cores, self.problem, self.tile
         target = len(self.emitter.body.buffers) if self.schedule.needs_workspace else problem.copy
         assert target is not None

@@ -68,6 +68,4 @@ def is_worth_reading(match: Match, context: Context, count: int) -> bool:
     if dependence(recipe(match.mask_to_read.node)) is not Dependence.DATA:
         return True
     is_large = count * math.prod(map(hint, (*query[:-1], value[-2]))) >= context.tuning.min_scores_for_a_wait
-    return is_large and not schedule.is_light(
-        max(hint(query[-1]), hint(value[-1])), match.has_dropout, cores, context.tuning
-    )
+    return is_large and not schedule.is_light(max(hint(query[-1]), hint(value[-1])), cores, context.tuning)

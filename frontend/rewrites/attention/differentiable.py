@@ -104,7 +104,7 @@ def both_ways(
     operands, (dropout, is_causal, scale, *_) = (query, key, value, mask), rest
     is_trained = torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in operands)
     sizes = [*query.shape[:3], key.shape[2], max(int(query.shape[3]), int(value.shape[3]))]
-    call = Call(sizes, masking, bool(dropout), is_trained)
+    call = Call(sizes, masking, is_trained)
     theirs, ours = zip(*(_Fork.apply(x, call) if x is not None and x.requires_grad else (x, x) for x in operands))
     shared = [x[:, :, None].expand(-1, -1, repeats, -1, -1).flatten(1, 2) if repeats > 1 else x for x in theirs[1:3]]
     is_grouped = bool(shared[0].shape[1] != query.shape[1])
