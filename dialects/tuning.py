@@ -45,7 +45,7 @@ class Tuning:
     # It asks before the tile is multiplied, if that and the sums take at most this many registers.
     max_held_registers: int = 192
     # The rate at which a multiprocessor's epilogues read again what L2 holds, as a rotary embedding's angles.
-    epilogue_reread_rate: float = 5e10
+    epilogue_reread_rate: float = 3e10
     # A group gets a root only for this share of its time, which covers the error of the estimates.
     min_root_gain: float = 0.03
     # A matmul without an epilogue needs more, since its kernel must be compiled and cannot add to a `.grad`.
@@ -233,7 +233,9 @@ class Tuning:
     # backward more than it loses in forward.
     max_narrow_head: int = 64
     light_training_slowdown: float = 0.9
-    light_inference_slowdown: float = 1.1
+    light_attention_slowdown: float = 1.1
+    # Where a query sees more keys, its two matmuls more in backward outweigh what cuDNN spends on each row.
+    max_gaining_keys: int = 1536
     heavy_attention_slowdown: float = 1.4
     masked_library_slowdown: float = 2.0
     dense_bias_slowdown: float = 2.5

@@ -45,6 +45,7 @@ from fusecut.pipelines.passes import (
     lower_functionalization,
     lower_pooling,
     lower_row_scatters,
+    merge_reserves,
     move_fills,
     order,
     overlap_collectives,
@@ -64,6 +65,7 @@ from fusecut.pipelines.tiling.live import live_rows
 _IN_ORDER = (
     choose_attention,  # first: the random ops of the form that goes must get no counter
     thread_rng,  # before anything is merged or copied: two random ops must never look equal
+    merge_reserves,
     shield_saved,  # while backward still reads what eager's reads
     form_matmuls,
     move_fills,

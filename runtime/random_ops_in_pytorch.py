@@ -21,11 +21,11 @@ def philox(key0: Tensor, key1: Tensor, stream: int, count: int) -> Tensor:
     return words(key0, blocks | (stream << 56), key1).view(-1)[:count]
 
 
-def _eager_words(state: Tensor, threads: int, width: int, count: int) -> Tensor:
-    numbers, blocks = torch.arange((count + 3) // 4, device=state.device), width // 4
+def _eager_words(seed: Tensor, offset: Tensor, threads: int, width: int, count: int) -> Tensor:
+    numbers, blocks = torch.arange((count + 3) // 4, device=seed.device), width // 4
     vectors = numbers // blocks
-    place = (state[1] >> 2) + vectors // threads * blocks + numbers % blocks
-    return words(state[0], place, vectors % threads).view(-1)[:count]
+    place = (offset >> 2) + vectors // threads * blocks + numbers % blocks
+    return words(seed, place, vectors % threads).view(-1)[:count]
 
 
 def draw(result: Tensor, state: Tensor, counter: int, *bounds: int, distribution: str) -> None:
@@ -41,8 +41,9 @@ def draw(result: Tensor, state: Tensor, counter: int, *bounds: int, distribution
         return (source & (1 << bits) - 1).to(math_type(dtype)) * 2.0**-bits
 
     if distribution == "eager_mask":
-        threads, width, threshold = counter, *bounds
-        values = _eager_words(state, threads, width, result.numel()) < threshold
+        threads, width, threshold, *skipped = counter, *bounds
+        offset = state[1] + (math.prod(skipped) if skipped else 0)
+        values = _eager_words(state[0], offset, threads, width, result.numel()) < threshold
     elif distribution == "uniform":
         values = uniform(result.dtype, 0)
     elif distribution == "normal":

@@ -3,6 +3,7 @@
 import copy
 import math
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
@@ -16,7 +17,9 @@ from fusecut.codegen.kernel import philox
 from fusecut.dialects.ir import graph
 from fusecut.dialects.memo import Memo
 from fusecut.dialects.scalar import random_ops
+from fusecut.frontend.backend import compile_graph
 from fusecut.frontend.importer import eager_dropout
+from fusecut.pipelines.options import Options
 from fusecut.runtime import random_ops_in_pytorch, rng
 from fusecut.runtime.graphs.capture import Capture
 from tests import simt
@@ -363,11 +366,40 @@ def test_eager_mapping_matches_a_model_of_the_cuda_kernel(dtype, shape, width, s
     first, advance = modelled_dropout(x, 0.1, seed, start, threads, width)
     second, _ = modelled_dropout(x.T, 0.7, seed, start + advance, threads, width)
     assert torch.equal(actual[0], first) and torch.equal(actual[1], second) and torch.equal(gradient != 0, first != 0)
-    assert offsets == [start, start + advance, start + 2 * advance]
+    assert offsets == [start, start + 2 * advance]
 
-    mask, state = torch.empty(shape, dtype=torch.bool), torch.tensor([seed, start])
-    random_ops_in_pytorch.draw(mask, state, threads, width, random_ops.eager_threshold(0.1), distribution="eager_mask")
+    mask, state = torch.empty(shape, dtype=torch.bool), torch.tensor([seed, start - 12])
+    settings = threads, width, random_ops.eager_threshold(0.1), 3, 4
+    random_ops_in_pytorch.draw(mask, state, *settings, distribution="eager_mask")
     assert torch.equal(mask, first != 0)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_dropouts_share_a_reservation_until_another_op_draws(dynamic, device, monkeypatch):
+    def fn(x):
+        a, b, noisy = F.dropout(x, 0.5), F.dropout(x * 2, 0.5), torch.poisson(x.detach().abs())
+        c = recompute(lambda y: F.dropout(y.sin(), 0.25), x)
+        return a + b + c, noisy, F.dropout(x[:, :8] * 3, 0.5)
+
+    def reserve(device, advance):
+        offsets.append(offsets[-1] + advance)
+        return torch.tensor([7, offsets[-2]])
+
+    if device == "cpu":
+        monkeypatch.setattr(rng, "reserve", reserve)
+        monkeypatch.setattr(eager_dropout, "checked_mapping", lambda device, dtype: eager_dropout.Mapping(96, 4, 4))
+    x, runs, counts = noise(device, 50, 16, grad=True), [], []
+    torch._dynamo.maybe_mark_dynamic(x, 0) if dynamic else None
+    for without in ((), ("merge-reserves",)):
+        torch.compiler.reset()
+        torch.manual_seed(1)
+        offsets = [0]
+        with observing() as observed:
+            results = torch.compile(fn, backend=partial(compile_graph, options=Options(without=without)))(x)
+            runs.append((results, torch.autograd.grad(results[0].sum(), x), generator_state(device), offsets[-1]))
+        counts.append(observed.ops()[graph.RESERVE])
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+    assert counts == [2 + dynamic, 4]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -386,7 +418,7 @@ def test_eager_random_dropout_is_exact_and_fused_on_cuda(shape, fuses, dtype, de
             torch.manual_seed(1)
             runs.append((each(x), generator_state(device)))
     torch.testing.assert_close(*runs, rtol=0, atol=0)
-    assert observed.ops()[graph.RESERVE] == 3 * fuses and ("aten.native_dropout.default" in observed.ops()) != fuses
+    assert observed.ops()[graph.RESERVE] == 2 * fuses and ("aten.native_dropout.default" in observed.ops()) != fuses
 
 
 @pytest.mark.slow

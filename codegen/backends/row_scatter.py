@@ -3,21 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import torch
 
 from fusecut.codegen.backends.base import Backend
-from fusecut.codegen.backends.loops.variants import GENERATORS
-from fusecut.codegen.kernel.arithmetic import stored_element
-from fusecut.codegen.kernel.assumptions import Assumptions
+from fusecut.codegen.backends.one_stage import OneStage
 from fusecut.codegen.kernel.builder import Val
 from fusecut.codegen.kernel.cuda_threads import CudaPrimitives
-from fusecut.codegen.kernel.kernel import AligningKernel, Kernel, Variants, shared_variants
+from fusecut.codegen.kernel.kernel import AligningKernel, Kernel, shared_variants
 from fusecut.codegen.kernel.stages import Piece, Stage
-from fusecut.codegen.kernel.variant import Variant
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Node
@@ -25,6 +22,7 @@ from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.loops.body import Body
 from fusecut.dialects.row_scatter import ROW_SCATTER
 from fusecut.dialects.target import Target
+from fusecut.dialects.tuning import Tuning
 
 INDEX, SOURCE, RESULT = range(3)
 THREADS = 128
@@ -38,34 +36,19 @@ class RowScatterBackend(Backend):
 
     def generate(self, node: Node, target: Target, fallback: Callable[[], Callable[..., Any]]) -> Kernel:
         layouts = tuple(each.layout.at(0) for each in (*node.operands, node.result))
-        variants = shared_variants.get((ROW_SCATTER, layouts, target), partial(_Variants, layouts, target))
-        return AligningKernel.of(node, variants, fallback)
-
-
-class _Variants(Variants):
-    def __init__(self, layouts: tuple[Layout, ...], target: Target) -> None:
-        super().__init__("fusecut_row_scatter", [Body({}, {}, (), layouts, layouts[0].device, target)])
-        self.layouts = layouts
-
-    def make(self, values: Mapping[str, int], misaligned: tuple[int, ...]) -> Variant:
-        generator, assumptions = GENERATORS[self.bodies[0].processor.generator], Assumptions(values)
-        primitives = generator.primitives(
-            self.bodies, {}, not all(assumptions.is_narrow(x.extent) for x in self.layouts)
-        )
-        for buffer, layout in enumerate(self.layouts):
-            length = primitives.indices.subscript(layout.extent)
-            primitives.interface.bind(buffer, stored_element(layout.dtype), length, buffer == RESULT)
-        stage = Stage(self.bodies, THREADS, lambda primitives: _Threads(primitives, self).pieces())
-        return Variant((stage.emit(self.name, primitives),), (), assumptions, (), generator)
+        body = Body({}, {}, (), layouts, layouts[0].device, target)
+        stage = Stage([body], THREADS, lambda primitives: _Threads(primitives, layouts, target.tuning).pieces())
+        make = partial(OneStage, "fusecut_row_scatter", stage, enumerate(layouts), [RESULT])
+        return AligningKernel.of(node, shared_variants.get((ROW_SCATTER, layouts, target), make), fallback)
 
 
 class _Threads:
-    def __init__(self, primitives: CudaPrimitives, op: _Variants) -> None:
-        self.primitives, self.layouts = primitives, op.layouts
+    def __init__(self, primitives: CudaPrimitives, layouts: tuple[Layout, ...], tuning: Tuning) -> None:
+        self.primitives, self.layouts = primitives, layouts
         self.builder, self.indices = primitives.builder, primitives.indices
         *self.outer, self.columns = self.layouts[SOURCE].sizes
         self.length = expr.example(self.layouts[RESULT].sizes[-1])
-        self.rows = min(_ROWS, op.bodies[0].tuning.shared_scatter_sums // self.length)
+        self.rows = min(_ROWS, tuning.shared_scatter_sums // self.length)
         self.sums = primitives.shared_memory("f32", self.rows * self.length, 0)
 
     def pieces(self) -> Iterator[Piece]:

@@ -30,8 +30,13 @@ class Call(NamedTuple):
 
     def plain_seconds(self, like: Layout, target: Target) -> float:
         """For forward's two matmuls at the library's best rate, on all scores that are not known to be masked."""
-        operations = 4.0 * math.prod(map(expr.example, self.sizes)) / (2 if self.masking == "causal" else 1)
+        operations = 4.0 * math.prod(map(expr.example, (*self.sizes[:3], self.sizes[4]))) * self.keys_seen
         return operations / (matrix_rate(target, like.device, like.dtype.itemsize) * target.tuning.attention_rate)
+
+    @property
+    def keys_seen(self) -> float:
+        """By a query, in the mean."""
+        return expr.example(self.sizes[3]) / (2 if self.masking == "causal" else 1)
 
     @property
     def has_fixed_lengths(self) -> bool:

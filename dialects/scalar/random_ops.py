@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from bisect import bisect_left
+from functools import reduce
 from typing import Any
 
 import torch
@@ -48,10 +50,17 @@ def draw(at: Operands, node: Node, index: Index) -> Term:
     return low + apply("rem", wide(0) & (1 << 63) - 1, high - low)
 
 
-def _eager_mask(at: Operands, position: Size, state: Value, threads: int, width: int, threshold: int) -> Term:
-    """Whether PyTorch's CUDA dropout keeps an element, when each of its `threads` takes `width` at a time."""
-    grid = (terms.const(number, torch.int32) for number in (threads, width))
-    word = at.addressed("philox", torch.int32, None, position, at.load(state, [0]), at.load(state, [1]), *grid)
+def _eager_mask(
+    at: Operands, position: Size, state: Value, threads: int, width: int, threshold: int, *skipped: Any
+) -> Term:
+    """Whether PyTorch's CUDA dropout keeps an element, when each of its `threads` takes `width` at a time.
+
+    It starts past the state's offset by the product of `skipped`, if there are any.
+    """
+    grid, offset = (terms.const(number, torch.int32) for number in (threads, width)), at.load(state, [1])
+    if skipped:
+        offset += reduce(operator.mul, (at.broadcast(each, (), torch.int64) for each in skipped))
+    word = at.addressed("philox", torch.int32, None, position, at.load(state, [0]), offset, *grid)
     return apply("xor", word, 1 << 31) < threshold - (1 << 31)  # an unsigned comparison
 
 

@@ -58,8 +58,10 @@ def _copy_out(builder: MatrixBuilder, node: Node) -> None:
         return builder.insert(node.derive(target, args, layout), following).result
 
     part = add(graph.VIEW, [node.result], replace(result, sizes=sizes, offset=start))
-    dense = Layout.contiguous(sizes, result.dtype, result.device)
-    copy = add(torch.ops.aten.clone.default, [part, torch.contiguous_format], dense)
+    dense, first = Layout.contiguous(sizes, result.dtype, result.device), layouts[0]
+    if first and first.is_dense and first.numel == dense.numel:  # in the call's shape it fuses with its neighbours
+        part, dense = add(graph.VIEW, [node.result], calls[0][1].layout.at(start)), first
+    copy = add(torch.ops.aten.clone.default, [part, None], dense)
     for reader, old, new in [(*call, add(graph.VIEW, [copy], x)) for call, x in zip(calls, filter(None, layouts))]:
         builder.substitute(old, new, [reader])
 

@@ -61,7 +61,8 @@ class AttentionBackend(Backend):
 
     def attention_seconds(self, call: Call, like: Layout, target: Target) -> float:
         tuning, cores = target.tuning, schedule.CORES[target.processor(like.device).matrix_instruction]
-        light = tuning.light_training_slowdown if call.is_trained else tuning.light_inference_slowdown
+        gains = call.is_trained and call.keys_seen <= tuning.max_gaining_keys
+        light = tuning.light_training_slowdown if gains else tuning.light_attention_slowdown
         slowdown = light if schedule.is_light(call.sizes[4], cores, tuning) else tuning.heavy_attention_slowdown
         return call.plain_seconds(like, target) * (tuning.dense_bias_slowdown if call.masking == "bias" else slowdown)
 

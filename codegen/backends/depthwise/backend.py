@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 from fusecut.codegen.backends.base import Backend
 from fusecut.codegen.backends.depthwise.threads import THREADS, Operand, Problem, Threads
 from fusecut.codegen.backends.loops.backend import name_of
-from fusecut.codegen.backends.loops.variants import GENERATORS
-from fusecut.codegen.kernel.arithmetic import stored_element
-from fusecut.codegen.kernel.assumptions import Assumptions
+from fusecut.codegen.backends.one_stage import OneStage
 from fusecut.codegen.kernel.emitter import CHECKS
-from fusecut.codegen.kernel.kernel import AligningKernel, Kernel, Variants, shared_variants
+from fusecut.codegen.kernel.kernel import AligningKernel, Kernel, shared_variants
 from fusecut.codegen.kernel.stages import Stage
-from fusecut.codegen.kernel.variant import Variant, magnitudes
 from fusecut.dialects.depthwise import CONVOLVE, CORRELATE, LANES
 from fusecut.dialects.ir import expr, graph
 from fusecut.dialects.ir.graph import Graph, Node
@@ -95,20 +92,6 @@ class DepthwiseBackend(Backend):
     def generate(self, node: Node, target: Target, fallback: Callable[[], Callable[..., Any]]) -> Kernel:
         problem, name = _problem(node, target), f"fusecut_{(node.root or node).target.overloadpacket.__name__}"
         assert problem
-        make = partial(_Variants, name_of(node, name) if node.body else name, problem)
+        stage = Stage([problem.body], THREADS, lambda primitives: Threads(primitives, problem).pieces())
+        make = partial(OneStage, name_of(node, name) if node.body else name, stage, (problem.image, problem.other))
         return AligningKernel.of(node, shared_variants.get((problem,), make), fallback)
-
-
-class _Variants(Variants):
-    def __init__(self, name: str, problem: Problem) -> None:
-        super().__init__(name, [problem.body])
-        self.problem = problem
-
-    def make(self, values: Mapping[str, int], misaligned: tuple[int, ...]) -> Variant:
-        generator, assumptions = GENERATORS[self.bodies[0].processor.generator], Assumptions(values)
-        primitives = generator.primitives(self.bodies, {}, not all(map(assumptions.is_narrow, magnitudes(self.bodies))))
-        for buffer, layout in (self.problem.image, self.problem.other):
-            length = primitives.indices.subscript(layout.offset + layout.extent)
-            primitives.interface.bind(buffer, stored_element(layout.dtype), length, written=False)
-        stage = Stage(self.bodies, THREADS, lambda primitives: Threads(primitives, self.problem).pieces())
-        return Variant((stage.emit(self.name, primitives),), (), assumptions, (), generator)
