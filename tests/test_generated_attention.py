@@ -241,7 +241,7 @@ NEAR_MISSES = {
     "float32": lambda q, k, v: windowed(q.float(), k.float(), v.float()),
     "few queries": lambda q, k, v: capped(q[:, :, :8], k).softmax(-1) @ v,
     "odd heads": lambda q, k, v: capped(q[..., :12], k[..., :12]).softmax(-1) @ v,
-    "no mask": F.scaled_dot_product_attention,
+    "no mask and no gradient": lambda *args: F.scaled_dot_product_attention(*(each.detach() for each in args)),
     "a chosen kernel": under_a_chosen_kernel,
     "no_grad between": cut_off,
 }

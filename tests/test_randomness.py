@@ -202,8 +202,9 @@ def attend(q, v):
 
 
 def attention_arguments(device):
+    """Heads this wide stay with the library."""
     dtype = torch.float16 if device == "cuda" else torch.float32
-    return [noise(device, 2, 2, 64, 32, grad=True, dtype=dtype) for _ in range(2)]
+    return [noise(device, 2, 2, 64, 128, grad=True, dtype=dtype) for _ in range(2)]
 
 
 def step(compiled, *args):
