@@ -19,6 +19,7 @@ from fusecut.codegen.backends.attention.formulas import Formulas
 from fusecut.codegen.iree import compiler
 from fusecut.codegen.kernel.kernel import Kernel
 from fusecut.dialects.attention import ops
+from fusecut.dialects.ir import graph
 from fusecut.dialects.target import H100, Target, assuming, for_gpu
 from fusecut.dialects.tuning import Tuning
 from fusecut.frontend.backend import compile_graph
@@ -292,7 +293,8 @@ def test_the_gradient_of_a_bias_for_each_score_needs_no_scatter(cores, shape, lo
     with observing() as observed:
         ours, theirs = (torch.autograd.grad(f(*args).square().sum(), args) for f in (fusecut.compile(fn), reference))
     torch.testing.assert_close(ours, theirs, atol=6e-2, rtol=2e-2)
-    assert stores_no_scores(observed) and any("scatter" in name for name in observed.ops()) != is_summed
+    ops = [op for node in observed.nodes() for op in (node.body.nodes if node.body else [node])]
+    assert stores_no_scores(observed) and any(op.target == graph.UPDATE for op in ops) != is_summed
 
 
 @pytest.mark.parametrize("length", [128, 136])
