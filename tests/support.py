@@ -26,6 +26,10 @@ class Observed:
         halves = [item for graph in self.record.graphs for item in graph.module.functions.items()]
         return [node for name, body in halves if half in (None, name) for node in body.nodes if not node.is_view]
 
+    def inner_ops(self, half: str | None = None) -> list[Node]:
+        """The same, with each kernel's ops in its place."""
+        return [op for node in self.nodes(half) for op in (node.body.nodes if node.body else [node])]
+
     def ops(self, half: str | None = None) -> Counter[str]:
         return Counter(node.name for node in self.nodes(half))
 

@@ -30,7 +30,7 @@ def in_place(observed):
 
 
 def large_scalings(observed):
-    ops = [op for node in observed.nodes() for op in (node.body.nodes if node.body else [node])]
+    ops = observed.inner_ops()
     scalings = [op for op in ops if op.name.startswith("aten.mul") and isinstance(op.args[1], float)]
     return sum(op.result.layout.sizes[-2:] == (ROWS // 2, WIDTH) for op in scalings)
 

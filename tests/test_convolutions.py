@@ -179,7 +179,7 @@ def test_the_gradient_of_interpolate_scatters_nothing(shape, settings, device):
     observed = check(
         lambda x: F.interpolate(x.sin(), **settings) * 2, lambda: [noise(device, *shape, grad=True)], tolerance=1e-4
     )
-    ops = (op for node in observed.nodes("backward") for op in (node.body.nodes if node.body else [node]))
+    ops = observed.inner_ops("backward")
     assert not any(op.target == "fusecut.update" or "upsample" in op.name for op in ops)
 
 
@@ -191,5 +191,5 @@ def test_other_constant_positions_keep_their_scatter(positions, device):
         return x[:, positions(torch.arange(12, device=device))].sin()
 
     observed = check(fn, lambda: [noise(device, 3, 12, grad=True)])
-    ops = (op for node in observed.nodes("backward") for op in (node.body.nodes if node.body else [node]))
+    ops = observed.inner_ops("backward")
     assert any(op.target == "fusecut.update" for op in ops)

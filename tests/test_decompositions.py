@@ -202,7 +202,7 @@ def test_a_large_embedding_gets_no_float32_table_to_scatter_into(dtype, is_tied,
         return (noise(device, 200, 16, dtype=dtype) / 4).requires_grad_(), rows
 
     observed = check(fn, make_args, tolerance=1e-4 if dtype == torch.float32 else 5e-2)
-    updates = [op for node in observed.nodes("backward") for op in (node.body.nodes if node.body else [node])]
+    updates = observed.inner_ops("backward")
     assert {op.result.layout.sizes for op in updates if op.target == "fusecut.update"} == {(200,), (10, 16)}
 
 

@@ -293,7 +293,7 @@ def test_the_gradient_of_a_bias_for_each_score_needs_no_scatter(cores, shape, lo
     with observing() as observed:
         ours, theirs = (torch.autograd.grad(f(*args).square().sum(), args) for f in (fusecut.compile(fn), reference))
     torch.testing.assert_close(ours, theirs, atol=6e-2, rtol=2e-2)
-    ops = [op for node in observed.nodes() for op in (node.body.nodes if node.body else [node])]
+    ops = observed.inner_ops()
     assert stores_no_scores(observed) and any(op.target == graph.UPDATE for op in ops) != is_summed
 
 

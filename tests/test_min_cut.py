@@ -27,7 +27,7 @@ def saved(observed):
 
 
 def recomputed(observed, name):
-    ops = [op for node in observed.nodes("backward") for op in (node.body.nodes if node.body else [node])]
+    ops = observed.inner_ops("backward")
     return sum(name in op.name for op in ops if op.attrs.get("recomputed"))
 
 

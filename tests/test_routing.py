@@ -54,7 +54,7 @@ def test_long_rows_and_unsorted_results_stay_with_pytorch(gpu):
 
 
 def scatters(observed):
-    ops = (op for node in observed.nodes("backward") for op in (node.body.nodes if node.body else [node]))
+    ops = observed.inner_ops("backward")
     return sum(op.target == graph.UPDATE and op.arg("accumulate", True) for op in ops)
 
 
@@ -98,7 +98,7 @@ def test_rows_written_by_a_permutation_are_gathered(device, name, write):
         return write(x.cos(), at := index(keys.sort().indices), rows[: len(at)].sin()).exp()
 
     observed = check(fn, lambda: (*(noise(device, 72, 8, grad=True) for _ in "xy"), noise(device, 72)), tolerance=1e-5)
-    ops = (op for node in observed.nodes("forward") for op in (node.body.nodes if node.body else [node]))
+    ops = observed.inner_ops("forward")
     assert sum(op.target == graph.UPDATE and op.result.layout.rank == 2 for op in ops) == count
 
 

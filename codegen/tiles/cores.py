@@ -25,9 +25,9 @@ PANEL_COLUMNS = 64
 ROW_BYTES = 2 * PANEL_COLUMNS
 PANEL_BYTES = TILE * ROW_BYTES
 # The swizzle repeats after eight rows, and a tile must start where it does.
+TILE_ALIGNMENT = 8 * ROW_BYTES
 # The most that a thread loads at once.
 LOADED_WORDS = 4
-TILE_ALIGNMENT = 8 * ROW_BYTES
 # The depth of one matrix instruction.
 DEPTH = 16
 # For a position whose range simplifies nothing.

@@ -52,17 +52,18 @@ def _copy_out(builder: MatrixBuilder, node: Node) -> None:
         return
     if 2 * (stop - start) > expr.example(columns) or _backward_needs(builder, [reader for reader, _ in others]):
         return
-    following, sizes = builder.after(node), (rows, stop - start)
+    following, moved = builder.after(node), list(filter(None, layouts))
 
     def add(target: Any, args: list[Any], layout: Layout) -> Value:
         return builder.insert(node.derive(target, args, layout), following).result
 
-    part = add(graph.VIEW, [node.result], replace(result, sizes=sizes, offset=start))
-    dense, first = Layout.contiguous(sizes, result.dtype, result.device), layouts[0]
-    if first and first.is_dense and first.numel == dense.numel:  # in the call's shape it fuses with its neighbours
-        part, dense = add(graph.VIEW, [node.result], calls[0][1].layout.at(start)), first
-    copy = add(torch.ops.aten.clone.default, [part, None], dense)
-    for reader, old, new in [(*call, add(graph.VIEW, [copy], x)) for call, x in zip(calls, filter(None, layouts))]:
+    part = replace(result, sizes=(rows, stop - start), offset=start)
+    dense = Layout.contiguous(part.sizes, result.dtype, result.device)
+    if moved[0].is_dense and moved[0].numel == dense.numel:  # in the call's shape it fuses with its neighbours
+        part, dense = calls[0][1].layout.at(start), moved[0]
+    copy = add(torch.ops.aten.clone.default, [add(graph.VIEW, [node.result], part), None], dense)
+    views = [add(graph.VIEW, [copy], layout) for layout in moved]  # before `following` may go
+    for (reader, old), new in zip(calls, views):
         builder.substitute(old, new, [reader])
 
 

@@ -70,8 +70,10 @@ def standing(matmul: Matmul, depends: Mapping[Value, int]) -> tuple[Any, ...]:
 
 def chain(builder: MatrixBuilder, total: Node, depends: Mapping[Value, int]) -> dict[Value, Matmul]:
     """Two or more summands whose matmuls could each add to the one before at no cost. At most one has a bias."""
+    if not builder.target.has_generator:
+        return {}
     groups: dict[Any, dict[Value, Matmul]] = {}
-    for value in summands(builder, total) if builder.target.has_generator else ():
+    for value in summands(builder, total):
         if value.layout.addresses_like(total.result.layout) and (found := matmul_behind(builder, value)):
             matmul, result = found[0], found[0].node.result.layout
             is_whole = value.root is matmul.node.result and value.layout.is_dense and value.layout.numel == result.numel

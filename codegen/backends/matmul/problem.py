@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import pairwise, product
 from typing import NamedTuple
 
@@ -79,7 +80,7 @@ class Problem:
         (*_, vector), loads = self.column_axes, (each for each in body.accesses if each.op == "load")
         return [x for x in loads if vector in (axes := _axes_of(x)) and axes & self.row_axes.keys()]
 
-    @property
+    @cached_property
     def reread_bytes(self) -> int:
         """Of those loads, all but each element's first."""
         count = expr.example(self.body.rows * self.body.columns)
@@ -128,8 +129,8 @@ class Problem:
         return bool(self.body.reductions) and self.body.reduced.keys() == self.column_axes.keys()
 
 
-def _axes_of(load: Term) -> frozenset[str]:
-    return expr.symbols(*(x.data.offset for x in terms.reachable([load]) if isinstance(x.data, terms.Address)))
+def _axes_of(*roots: Term) -> frozenset[str]:
+    return expr.symbols(*(x.data.offset for x in terms.reachable(roots) if isinstance(x.data, terms.Address)))
 
 
 def describe(group: Graph, target: Target) -> Problem:
@@ -208,10 +209,7 @@ def _gather(group: Graph, left: Value, target: Target) -> Body:
         raise Unfusable("it reads what its own kernel computes")
     start = load.data.offset - expr.symbol(column)
     is_whole = body.axes[column] == left.layout.sizes[1] and body.rows == left.layout.numel
-    indices = (
-        term for term in terms.reachable([*load.args, *picked_by(body)[1:]]) if isinstance(term.data, terms.Address)
-    )
-    varies = column in expr.symbols(start, *(term.data.offset for term in indices))
+    varies = column in expr.symbols(start) | _axes_of(*load.args, *picked_by(body)[1:])
     if not is_whole or varies or known_factor(start) % PIECE:
         raise Unfusable("it reads what its own kernel computes")
     return body

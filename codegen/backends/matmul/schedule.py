@@ -141,8 +141,8 @@ class Schedule:
         multiplying = 2 * ROWS * (self.columns + tuning.tile_overhead_columns) * PANEL_COLUMNS / rate
         multiplying *= expr.example(sum(self.steps))
         waves = self._waves()
-        instructions = sum(cost.instructions(each, tuning.epilogue_call_slowdown) for each in problem.bodies)
-        each = 2 if self.writes_sums else instructions / elements
+        instructions = (cost.instructions(each, tuning.epilogue_call_slowdown) for each in problem.bodies)
+        each = 2 if self.writes_sums else sum(instructions) / elements
         finishing = (
             each * ROWS * self.columns * tuning.epilogue_slowdown * processor.multiprocessors / processor.scalar_rate
         )
