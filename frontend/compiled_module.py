@@ -19,7 +19,7 @@ import torch
 from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from fusecut.frontend import embedding_hooks, loss_only
+from fusecut.frontend import embedding_hooks, loss_only, module_walks
 from fusecut.frontend.backend import backend
 from fusecut.frontend.idle_models import Watch
 from fusecut.frontend.torch_api.dynamo import OptimizedModule, config, trace_rules
@@ -168,6 +168,22 @@ class CompiledModule(nn.Module):
             settings = replace(state.settings, is_loss_only=False)
             state.inner[name] = _twin(_State(found, settings, state.watch, (*state.around, state.plain)))
         return state.inner[name]
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not module_walks.inherits(self._orig_mod, "named_modules"):
+            return super().named_modules(*args, **kwargs)
+        return module_walks.named_modules(self, *args, **kwargs)
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not module_walks.inherits(self._orig_mod, "named_parameters", "_named_members"):
+            return super().named_parameters(*args, **kwargs)
+        return module_walks.named_parameters(self, *args, **kwargs)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return super().train(*args, **kwargs)
+        with module_walks.training_quickly(self):
+            return super().train(*args, **kwargs)
 
     def __eq__(self, other: object) -> bool:
         """A table of modules, such as FSDP's, takes the two for one."""

@@ -22,8 +22,8 @@ from fusecut.pipelines.pipeline import PASSES
 ROOT = Path(__file__).parents[1]
 # Each may import those after it.
 LAYERS = ["frontend", "pipelines", "codegen", "runtime", "dialects"]
-ROOMS = """verify explain export trial accelerate api compiled_module embedding_hooks idle_models loss_only backend
-    dispatch autograd layers tracing rewrites cache importer decompositions graphs torch_api progress record
+ROOMS = """verify explain export trial accelerate api compiled_module embedding_hooks idle_models loss_only module_walks
+    backend dispatch autograd layers tracing rewrites cache importer decompositions graphs torch_api progress record
     errors""".split()  # noqa: SIM905
 FILES = {
     ".".join(["fusecut", *path.relative_to(ROOT).with_suffix("").parts]).removesuffix(".__init__"): path.read_text()
