@@ -63,6 +63,8 @@ class Tuning:
     gathered_rows_slowdown: float = 1.05
     # Each matmul of a sum has a main loop of its own in the kernel.
     max_joined_matmuls: int = 4
+    # Where sizes vary a CUDA graph often does not serve, and each library call that such a sum spares is worth this.
+    spared_call_seconds: float = 0.0
 
     # --- Rewriting matmuls: `jobs`, of which `lora` has the adapters ---
     # From this length on, a dimension is padded to whole 128-byte lines, which adds at most 3% to it.

@@ -107,7 +107,9 @@ def _offer(grouping: Grouping, groups: Sequence[Group]) -> _Offer | None:
     apart = sum(grouping.seconds(group.members) or 0 for group in groups if grouping.is_kernel(group))
     apart += sum(registry.seconds(x, target) for group in groups for x in group.members if x.target in graph.ROOTS)
     margin = tuning.min_root_gain if len(groups) > 1 else max(tuning.min_root_gain, tuning.min_lone_gain)
-    return _Offer(groups, joined, together, apart, apart - together * (1 + margin))
+    spared = sum(each.target in graph.MATMULS for group in groups[1:] for each in group.members) * bool(joined.symbols)
+    gain = apart + spared * tuning.spared_call_seconds - together * (1 + margin)
+    return _Offer(groups, joined, together, apart, gain)
 
 
 def _timed(grouping: Grouping, offer: _Offer) -> _Offer:
