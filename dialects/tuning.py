@@ -64,7 +64,8 @@ class Tuning:
     # Each matmul of a sum has a main loop of its own in the kernel.
     max_joined_matmuls: int = 4
     # Where sizes vary a CUDA graph often does not serve, and each library call that such a sum spares is worth this.
-    spared_call_seconds: float = 0.0
+    # `sft` then takes the GPU 3% longer, and the host a quarter less.
+    spared_call_seconds: float = 50e-6
 
     # --- Rewriting matmuls: `jobs`, of which `lora` has the adapters ---
     # From this length on, a dimension is padded to whole 128-byte lines, which adds at most 3% to it.

@@ -16,7 +16,7 @@ from fusecut.runtime import attention_plans, attention_seeds
 aten = torch.ops.aten
 # These bindings parse their arguments faster than an overload does. Those of attention avoid faults of its libraries.
 _BINDINGS = {aten.mm.default: torch.mm, aten.bmm.default: torch.bmm, aten.addmm.default: torch.addmm}
-_BINDINGS[aten.addmm_.default] = Tensor.addmm_
+_BINDINGS |= {aten.mm.dtype: torch.mm, aten.addmm_.default: Tensor.addmm_}
 _BINDINGS |= {attention_plans.BACKWARD: attention_plans.backward, **attention_seeds.ENTRY_POINTS}
 
 

@@ -14,6 +14,8 @@ from torch.utils.flop_counter import FlopCounterMode
 import fusecut
 from fusecut.codegen.host import replay
 from fusecut.codegen.host.program import Program
+from fusecut.codegen.kernel.kernel import Kernel
+from fusecut.dialects.attention import ops
 from fusecut.dialects.target import tuned
 from fusecut.pipelines.tiling.live.sets import NAME as LIVE_ROWS
 from fusecut.runtime import torch_api, trace
@@ -97,6 +99,40 @@ def test_generated_attention_with_checkpoints(device):
     model, given = llama(device, True).bfloat16(), batch(device, padding(device, (70, 3, 20), 70), prompt=1)
     with emulated_tensor_cores() if device == "cpu" else nullcontext():
         assert share_of_work(model, lambda fn: fn(**given).loss, tolerance=1e-2) < 0.6
+
+
+class Attending(nn.Module):
+    def __init__(self, device, has_bias):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.bias = nn.Parameter(torch.randn(2, 150, 150)) if has_bias else None
+        self.to(device, torch.bfloat16)
+
+    def forward(self, x, mask):
+        query, key, value = self.qkv(x).unflatten(2, (3, 2, -1)).permute(2, 0, 3, 1, 4)
+        scores = query @ key.mT / 4 if self.bias is None else query @ key.mT / 4 + self.bias
+        weights = scores.masked_fill(~mask[:, None, None], -torch.inf).softmax(-1)
+        return self.out((weights @ value).transpose(1, 2).flatten(2))
+
+
+@pytest.mark.parametrize("has_bias", [False, True])
+@pytest.mark.slow_after(1)
+def test_backward_skips_the_tiles_in_which_no_query_is_live(has_bias, device, monkeypatch):
+    def noting(kernel, *args, launch=Kernel.__call__):
+        if "attention_backward" in kernel.name:
+            marks = next(each for each in args if getattr(each, "dtype", None) == torch.uint8)
+            taken.append((marks != ops.EMPTY).any(-1)[:, 0].tolist())
+        launch(kernel, *args)
+
+    taken, x = [], torch.randn(3, 150, WIDTH, device=device, dtype=torch.bfloat16)
+    mask, counted = padding(device, (150, 64, 20), 150), torch.zeros(3, 150, 1, device=device)
+    counted[0, 149] = counted[1, 63:65] = counted[2, :3] = 1  # one is a query in the padding
+    monkeypatch.setattr(Kernel, "__call__", noting)
+    with emulated_tensor_cores() if device == "cpu" else nullcontext():
+        assert share_of_work(
+            Attending(device, has_bias), lambda fn: (fn(x, mask) * counted).mean(2).sum(), tolerance=1e-2
+        )
+    assert taken == [[[False, False, True], [True, True, False], [True, False, False]]] * 2
 
 
 def test_rows_after_the_last_label_need_no_mask(device):
@@ -290,6 +326,9 @@ def replays(device, monkeypatch, tune):
             trace.replays += given == [getattr(each, "sizes", each) for each in self.expected or ()]
             return self.functions.backward(args)
 
+        def declines(self):
+            return self.functions.tuning.max_recordings == 0
+
         def release(self):
             pass
 
@@ -318,6 +357,15 @@ def test_a_backward_that_counts_its_rows_replays_whatever_their_number(lengths, 
         has_skipped = share_of_work(model, lambda fn, given=given: fn(**given).loss, compiled) is not None
         served.append((has_skipped, replays() - before))
     assert served[11:15] == served[20:24] == [(True, 2)] * 4 and served[-3:] == [(False, 2)] * 3
+
+
+def test_rows_are_filled_up_only_for_a_cuda_graph(device, replays, tune):
+    tune(max_recordings=0)
+    x, model = torch.randn(BATCH, LENGTH, WIDTH, device=device), Net(ALONE["norm"], device)
+    compiled = fusecut.compile(model)
+    masks = [padding(device, [length] * BATCH) for length in (12, 12, 12, 3)]
+    shares = [share_of_work(model, lambda fn, mask=mask: fn(x, mask), compiled) for mask in masks]
+    assert shares == pytest.approx([0.5, 0.5, 0.5, 0.125])
 
 
 @pytest.mark.slow

@@ -129,6 +129,15 @@ def test_a_size_among_many_must_come_as_often_as_its_recording_takes_to_repay(bu
     assert next((number for number in range(1, 40) if step(target, 48)), None) == steps
 
 
+def test_a_size_that_cannot_repay_yet_is_declined_until_the_call_before_its_recording(captures, monkeypatch):
+    monkeypatch.setattr(timing, "_least", lambda timings: (0.04, 0.05))
+    target = new_replayer(tangents=rounded_sizes, busy_seconds=lambda args: 0.038 - 1e-9)
+    for size in (8, 16, 24, 32, 40):
+        step(target, size)
+    declined = [step(target, 48) or target.declines() for _ in range(20)]
+    assert declined == [True] * 18 + [False, "f0 b0"]
+
+
 def test_a_multiple_among_arbitrary_sizes_is_not(captures):
     target = new_replayer(tangents=rounded_sizes)
     assert not any(step(target, size) for size in range(9, 60))

@@ -38,6 +38,8 @@ class Runs(NamedTuple):
     backward: Any
     # Gives up the memory of their CUDA graphs.
     release: Callable[[], None] = lambda: None
+    # Whether the next backward will neither replay nor be learned from.
+    declines: Callable[[], bool] = lambda: True
     # Queues the part of backward that comes before its CUDA graph, and gives a function that runs the rest.
     begin: Callable[[list[Any]], Callable[[], list[Any]]] | None = None
 
@@ -67,10 +69,11 @@ def replayed(programs: Mapping[str, Program], runs: Runs, objects: Sequence[Any]
     split = graph_split.split(*halves, demands.tuning) if demands.budget is None else None
     if split:
         stitched = _Stitched(forward, backward, split, whole, objects, demands)
-        return Runs(stitched.forward, stitched.backward, stitched.replayer.release, stitched.begin)
+        replayer = stitched.replayer
+        return Runs(stitched.forward, stitched.backward, replayer.release, replayer.declines, stitched.begin)
     later = backward.graph.args[len(whole.saved) :] if backward else []
     replayer = _replayer(whole, forward.graph, signature.results(forward.graph).rest, later, demands)
-    return Runs(replayer.forward, replayer.backward, replayer.release)
+    return Runs(replayer.forward, replayer.backward, replayer.release, replayer.declines)
 
 
 def _replayer(

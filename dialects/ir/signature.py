@@ -43,6 +43,11 @@ def given(function: Graph) -> list[Value]:
     return [arg for arg in function.args if role(arg) != RNG]
 
 
+def size_positions(function: Graph) -> dict[str, int]:
+    """Where among a call's arguments each symbol is."""
+    return {arg.attrs[attr.SIZE]: position for position, arg in enumerate(given(function)) if attr.SIZE in arg.attrs}
+
+
 def sizes_given(function: Graph, args: Sequence[Any]) -> dict[str, int]:
     """The symbols that a call binds."""
     return {arg.attrs[attr.SIZE]: size for arg, size in zip(given(function), args) if attr.SIZE in arg.attrs}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import sys
 import threading
 from collections.abc import Iterator
@@ -45,9 +46,20 @@ def _context() -> ir.Context:
 
 
 @contextmanager
+def collecting_rarely() -> Iterator[None]:
+    """Compiling makes millions of objects that live on. Python would spend a third of the time looking them over."""
+    usual = gc.get_threshold()
+    gc.set_threshold(usual[0] and 200_000, 10, 1000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*usual)
+
+
+@contextmanager
 def compiling() -> Iterator[ir.Context]:
     """Enters the context. One thread compiles at a time."""
-    with _lock, _context() as context, ir.Location.unknown():
+    with _lock, _context() as context, ir.Location.unknown(), collecting_rarely():
         limit, packages = sys.getrecursionlimit(), _mlir.globals.dialect_search_modules
         sys.setrecursionlimit(max(limit, _RECURSION_LIMIT))
         # The bindings would import a Python class for each op of torch-mlir, which takes a quarter of a second.

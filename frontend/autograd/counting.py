@@ -54,8 +54,7 @@ class Counting:
         self.largest = skipping.largest_matmul([dense.graph])
         queued = sum(not node.is_view for each in halves for node in each.nodes)
         self.host_seconds = queued * self.tuning.host_seconds_per_op if dense.uses_a_gpu else 0.0
-        given = enumerate(signature.given(dense.graph))
-        self.symbols = {arg.attrs[attr.SIZE]: position for position, arg in given if attr.SIZE in arg.attrs}
+        self.symbols = signature.size_positions(dense.graph)
         # By the sizes that have been seen.
         self.capacities = defaultdict[tuple[int, ...], Capacities](partial(Capacities, self.tuning))
         self.grid, self.rounded = Grid(self.tuning), dict[tuple[int, ...], bool]()
@@ -68,10 +67,12 @@ class Counting:
         args: list[Any],
         fits: Callable[[Graph | None, list[Any]], bool],
         meanwhile: Callable[[list[Any]], None] | None = None,
+        is_exact: bool = False,
     ) -> list[Any] | None:
         """`fits` says whether there is room for the counter, or with None for `skip`, given its arguments.
 
         `meanwhile` may keep the GPU busy during the wait. It gets the further arguments that are expected.
+        With `is_exact`, no CUDA graph serves this call, so its sizes are not filled up to those that repeat.
         """
         if not self.largest or (self.dense.uses_a_gpu and torch_api.is_capturing()):
             return None
@@ -96,7 +97,7 @@ class Counting:
             meanwhile([*given, *self.expected(sizes)])
             if copied:
                 copied.synchronize()
-        units = self._units(sums.tolist(), sizes, replays)
+        units = self._units(sums.tolist(), sizes, replays, is_exact)
         if units is None or not fits(None, [*args, *given, *units]):
             return self._miss()
         self.misses = 0
@@ -105,7 +106,7 @@ class Counting:
     def sizes_in(self, args: Sequence[Any]) -> Sizes:
         return {name: args[position] for name, position in self.symbols.items()}
 
-    def _units(self, counts: Sequence[int], sizes: Sizes, replays: bool) -> list[int] | None:
+    def _units(self, counts: Sequence[int], sizes: Sizes, replays: bool, is_exact: bool) -> list[int] | None:
         multiple, key, step = self.tuning.live_row_multiple, tuple(sizes.values()), self._seconds(self.step, sizes)
         rows, units = [expr.evaluate(each, sizes) for each in self._rows], [-(-count // multiple) for count in counts]
         seconds = [self._seconds(each, sizes) for each in self._skippable]
@@ -116,7 +117,8 @@ class Counting:
         waits = replays and self.host_seconds > self.tuning.min_host_share * (step - gain(units))
         if waits or key in self.capacities:
             self.shares.append([count / max(total, 1) for count, total in zip(counts, rows)])
-            units = self.capacities[key](units, [-(-count // multiple) for count in rows])
+            filled = self.capacities[key](units, [-(-count // multiple) for count in rows])
+            units = units if is_exact else filled
         if self._pays(gain(units), step, replays):
             self.patience = self.tuning.calls_to_displace if waits else self.patience
             return None if 0 in counts else units

@@ -151,6 +151,7 @@ class _Behind:
         self.dense, self.absent, self.forward = dense, absent, dense.compiled.programs["forward"]
         counter = partial(dense.other_backward_program, absent, COUNT)
         self.counting = Counting(dense.compiled.module, dense.specialized_for(absent), counter, dense.replays)
+        self.symbols = signature.size_positions(self.forward.graph)
 
     @cached_property
     def skip(self) -> Program:
@@ -169,19 +170,20 @@ class _Behind:
         """Whether the forward with these arguments goes through `runs`."""
         if not self.counting.patience:
             return False
-        sizes = signature.sizes_given(self.forward.graph, args)
+        sizes = {name: args[position] for name, position in self.symbols.items()}
         return sizes.keys() >= self.counting.symbols.keys() and self.counting.will_skip(sizes)
 
     def backward(self, args: list[Any]) -> list[Any] | None:
         """It begins with the expected number of rows, and begins again if the count asks for another."""
         was_led = self.counting.will_skip(self.counting.sizes_in(args))
-        begin, begun = self.runs.begin if was_led else None, {}
+        is_exact = was_led and self.runs.declines()
+        begin, begun = self.runs.begin if was_led and not is_exact else None, {}
 
         def meanwhile(further: list[Any]) -> None:
             assert begin
             begun[_units(further)] = begin([*args, *further])
 
-        further = self.counting(args, self._fits, meanwhile if begin else None)
+        further = self.counting(args, self._fits, meanwhile if begin else None, is_exact)
         finish = begun.get(_units(further or ()))
         begun.clear()
         if further is None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import gc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
@@ -13,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from fusecut.dialects.ir.graph import Module
+from fusecut.dialects.mlir.context import collecting_rarely
 from fusecut.dialects.target import Target, for_gpu
 from fusecut.frontend import progress, record
 from fusecut.frontend.autograd.session import Session
@@ -32,17 +31,6 @@ from fusecut.pipelines.options import Options
 
 # These have derivatives of their own, which cannot be differentiated.
 FIRST_ORDER = (*OPTIONAL, "tie-gradients", "rng-paths", LAYERS)
-
-
-@contextmanager
-def _collecting_rarely() -> Iterator[None]:
-    """Compiling makes millions of objects that live on. Python would spend a third of the time looking them over."""
-    usual = gc.get_threshold()
-    gc.set_threshold(usual[0] and 200_000, 10, 1000)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*usual)
 
 
 class Compilation:
@@ -66,7 +54,7 @@ class Compilation:
         self.uncompiled = lambda *args: gm.forward(*args)
 
     def variant(self, context: Context, dump: Dump) -> Compiled:
-        with _collecting_rarely(), progress.shown():
+        with collecting_rarely(), progress.shown():
             progress.stage("rewriting")
             gm = rewritten(self.gm, context, dump)
         budget, late = self.options.memory_budget, None
@@ -83,7 +71,7 @@ class Compilation:
         first = (compiled, module) if module else None
         return Replanning(late, budget, context.tuning, first, lambda *given: self.planned(gm, dump.branch(), *given))
 
-    @_collecting_rarely()
+    @collecting_rarely()
     @progress.shown()
     def planned(
         self, gm: GraphModule, dump: Dump, sizes: Mapping[Any, int], inputs: Sequence[Any], saves_least: bool = False

@@ -32,6 +32,9 @@ class Lanes:
         self.sizes.clear()
         return self.lanes[self.waiting.pop() if self.waiting else 0].backward(args)
 
+    def declines(self) -> bool:
+        return self.lanes[self.waiting[-1] if self.waiting else 0].declines()
+
     def release(self) -> None:
         for lane in self.lanes:
             lane.release()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 import weakref
@@ -69,6 +70,11 @@ class Replayer:
         self.teacher: Sized | None = None
         self.has_run = True
         self.grid = Grid(self.tuning) if functions.backward else None
+        self.has_declined = False
+
+    def declines(self) -> bool:
+        """Whether the backward of the latest forward simply runs, so that its sizes need not repeat."""
+        return self.has_declined
 
     def _may_replay(self) -> bool:
         return not torch_api.is_capturing()
@@ -104,8 +110,10 @@ class Replayer:
             self.gradients.before_forward()
         if self.must_release:
             self.release()
-        may_serve = sized and (sized.captures or sized.recordings_left) and self._may_replay()
-        if sized and may_serve and not (functions.backward and _hooks_move_saved_tensors()):
+        self.has_declined = not sized or sized.is_declined
+        if sized and self.has_declined:
+            sized.calls_to_rest -= sized.calls_to_rest > 0
+        elif sized and self._may_replay() and not (functions.backward and _hooks_move_saved_tensors()):
             with _lock:
                 lent = self.pool.borrowers()
                 self.replayed = [capture for capture in self.replayed if capture.number in lent]
@@ -113,6 +121,7 @@ class Replayer:
                     self.replayed.append(capture)
                     sized.replays += 1
                     return capture.run_forward(args)
+            self.has_declined = sized.is_declined
         timed, self.has_run = self.timing, True
         return timed.run(functions.forward, args, functions.outputs) if timed else functions.forward(args)
 
@@ -181,11 +190,12 @@ class Replayer:
             with _lock:
                 if self.replayed[-1].stream == self._stream() and self.replayed[-1].serves(args):
                     return self.replayed.pop().run_backward(args)
-        if sized and sized.recordings_left:
+        sized = sized if sized and sized.recordings_left and not self.has_declined else None
+        if sized:
             sized.note_tangents(args[len(self.functions.saved) :])
         timed, self.timing = self.timing, None
         results = timed.run(run, args, 0) if timed and self._may_replay() else run(args)
-        if sized and sized.recordings_left and not sized.captures:
+        if sized and not sized.captures:
             sized.gradient_bytes = max(sized.gradient_bytes, bytes_of(results))
             if self.gradients.are_dropped:
                 self.gradients.after_backward(results)
@@ -314,9 +324,13 @@ class Replayer:
         if len(self.by_sizes) == 1 or not (busy := self.functions.busy_seconds(args)):
             return True
         sized.calls += 1
-        return timing.calls_to_repay(sized.timings, busy, self.tuning) <= max(
-            sized.calls, self.tuning.max_calls_to_repay
-        )
+        needed = timing.calls_to_repay(sized.timings, busy, self.tuning)
+        if needed <= max(sized.calls, self.tuning.max_calls_to_repay):
+            return True
+        # The call before a recording must show its tangents.
+        sized.calls_to_rest = max(math.ceil(min(needed - sized.calls - 2, self.tuning.calls_before_retry)), 0)
+        sized.calls += sized.calls_to_rest
+        return False
 
     def _adds_nothing(self, sized: Sized) -> bool:
         """Whether the pool has held a call that is at least as large."""

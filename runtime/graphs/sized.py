@@ -29,6 +29,8 @@ class Sized:
         self.is_stale = False
         # The calls that could have been recorded since the last recording.
         self.calls = self.calls_to_wait = 0
+        # The next calls, none of which could repay a recording. They simply run, and nothing is learned from them.
+        self.calls_to_rest = 0
         self.timings: list[Timing] = []
         self.addresses: dict[int, int] | None = None
         self.moving: set[int] = set()  # the arguments whose address has changed
@@ -59,6 +61,11 @@ class Sized:
     def is_within(self, other: Sized) -> bool:
         """Whether it needs no more memory."""
         return all(own == size or (type(own) is int and own < size) for own, size in zip(self.extents, other.extents))
+
+    @property
+    def is_declined(self) -> bool:
+        """Whether its calls neither replay nor prepare a recording."""
+        return not self.captures and (self.calls_to_rest > 0 or not self.recordings_left)
 
     @property
     def may_gain_from_recording(self) -> bool:

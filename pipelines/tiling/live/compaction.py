@@ -17,6 +17,7 @@ from fusecut.dialects.ir import attributes as attr, expr, graph
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.ir.graph import Node, Value, remap
 from fusecut.dialects.ir.layout import Layout, dense_strides
+from fusecut.pipelines.tiling.live import dead_tiles
 from fusecut.pipelines.tiling.live.liveness import Level, Liveness
 from fusecut.pipelines.tiling.live.rows import runs_of, within_a_row
 from fusecut.pipelines.tiling.region import Selection, Step
@@ -52,6 +53,8 @@ class Compaction:
             self._copy(step)
         for step in reversed(steps):
             self._replace(step)
+        passed = self.liveness.passed.items()
+        dead_tiles.mark_as_empty(self.builder, {node: self.tables[level].is_dead for node, level in passed})
         self.builder.remove_dead()
 
     def add(self, target: Any, args: Sequence[Any], layout: Layout, **attrs: Any) -> Value:

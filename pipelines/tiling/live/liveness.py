@@ -86,9 +86,9 @@ class Liveness:
         self.following: set[Value] = set()
         self.late: set[Value] = set()
         self.masks: dict[Scores, None] = {}
-        # The attentions whose mask is among those, and the backwards that get zeros in their dead queries.
+        # The attentions whose mask is among those, and the backwards that get zeros outside a set of queries.
         self.masked: set[Node] = set()
-        self.passed: set[Node] = set()
+        self.passed: dict[Node, Level] = {}
         # The ops that run on a set of rows, and the first that makes all rows of a gradient live.
         self.levels: dict[Node, Level] = {}
         self.mixer: Node | None = None
@@ -169,7 +169,7 @@ class Liveness:
         if (level := max(self._as_gradient(*place) for place in places)) is Level.ALL:
             return False
         self._take_sources(places)
-        self.passed.add(attention.node)
+        self.passed[attention.node] = level
         self.zero.update(dict.fromkeys(attention.for_queries, level))
         self.zero.update(dict.fromkeys(attention.for_keys if self._has_a_mask(attention) else (), Level.SEEN))
         return True
