@@ -63,9 +63,10 @@ class Tuning:
     gathered_rows_slowdown: float = 1.05
     # Each matmul of a sum has a main loop of its own in the kernel.
     max_joined_matmuls: int = 4
-    # Where sizes vary a CUDA graph often does not serve, and each library call that such a sum spares is worth this.
-    # `sft` then takes the GPU 3% longer, and the host a quarter less.
+    # Where sizes vary a CUDA graph often does not serve, so each library call that such a sum spares is worth this, up
+    # to this share of their time. In `sft`, the GPU then takes 3% longer, and the host a quarter less.
     spared_call_seconds: float = 50e-6
+    max_spared_share: float = 0.2
 
     # --- Rewriting matmuls: `jobs`, of which `lora` has the adapters ---
     # From this length on, a dimension is padded to whole 128-byte lines, which adds at most 3% to it.

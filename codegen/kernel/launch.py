@@ -18,7 +18,7 @@ from fusecut.codegen.kernel.variant import Variant
 from fusecut.dialects.ir import expr
 from fusecut.dialects.ir.expr import Size
 from fusecut.dialects.scalar import indexing
-from fusecut.runtime import cpu, cuda
+from fusecut.runtime import cpu, cuda, host_support
 
 # As in ATen, a CPU kernel on fewer elements than this stays on the calling thread.
 MIN_PARALLEL_ELEMENTS = 1 << 15
@@ -61,7 +61,7 @@ def binder(
     variant: Variant, device: torch.device, architecture: str, arity: int, elements: Size, misaligned: Collection[int]
 ) -> Binder:
     """The code is written once here, as a job with varying lengths binds every kernel again at each step."""
-    scope: dict[str, Any] = {"empty": torch.empty, "device": device, "Word": ctypes.c_int32}
+    scope: dict[str, Any] = {"empty": host_support.NAMESPACE[f"empty_{device.type}"], "Word": ctypes.c_int32}
     scope |= {"address_of": ctypes.addressof, "fail": _raise, "threads": torch.get_num_threads}
     bound = dict.fromkeys(buffer for dispatch in variant.dispatches for buffer in dispatch.bindings)
     tensors = [buffer for buffer in bound if 0 <= buffer < arity]
@@ -78,7 +78,7 @@ def binder(
     if variant.generator.is_gpu:
         lines.append(f"if ({' | '.join(f'p{buffer}' for buffer in tensors)}) & {ALIGNMENT - 1}: return False")
     for buffer, workspace in enumerate(variant.workspaces, arity):
-        lines.append(f"a{buffer} = empty({size(workspace.size)}, dtype={constant(workspace.dtype)}, device=device)")
+        lines.append(f"a{buffer} = empty(({size(workspace.size)},), (1,), {constant(workspace.dtype)})")
         lines.append(f"p{buffer} = a{buffer}.data_ptr()")
     if ERROR_WORD in bound:
         lines.append("error = Word()")

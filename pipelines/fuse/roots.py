@@ -108,8 +108,8 @@ def _offer(grouping: Grouping, groups: Sequence[Group]) -> _Offer | None:
     apart += sum(registry.seconds(x, target) for group in groups for x in group.members if x.target in graph.ROOTS)
     margin = tuning.min_root_gain if len(groups) > 1 else max(tuning.min_root_gain, tuning.min_lone_gain)
     spared = sum(each.target in graph.MATMULS for group in groups[1:] for each in group.members) * bool(joined.symbols)
-    gain = apart + spared * tuning.spared_call_seconds - together * (1 + margin)
-    return _Offer(groups, joined, together, apart, gain)
+    on_the_host = min(spared * tuning.spared_call_seconds, tuning.max_spared_share * apart)
+    return _Offer(groups, joined, together, apart, apart + on_the_host - together * (1 + margin))
 
 
 def _timed(grouping: Grouping, offer: _Offer) -> _Offer:
