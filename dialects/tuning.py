@@ -66,7 +66,7 @@ class Tuning:
     # Where sizes vary a CUDA graph often does not serve, so each library call that such a sum spares is worth this, up
     # to this share of their time. In `sft`, the GPU then takes 3% longer, and the host a quarter less.
     spared_call_seconds: float = 50e-6
-    max_spared_share: float = 0.2
+    max_spared_share: float = 0.3
 
     # --- Rewriting matmuls: `jobs`, of which `lora` has the adapters ---
     # From this length on, a dimension is padded to whole 128-byte lines, which adds at most 3% to it.
@@ -179,6 +179,8 @@ class Tuning:
     max_generated_ops: int = 10
     # So are values that take at most this many cheap ops to make from fewer bytes, such as a centred half tensor.
     max_widened_ops: int = 6
+    # A single number that takes more instructions gets a kernel of its own. Memory is idle while threads work it out.
+    max_repeated_instructions: int = 64
     # A merge across more library calls than this delays work that long, and is made only if that frees memory.
     max_calls_spanned: int = 6
     # No merge may hold this much more across any library call. It is just under the least that a chunk of logits has.
@@ -188,6 +190,8 @@ class Tuning:
     # Each part of a bundle is compiled separately. It makes all its results at once, and so holds some of them longer.
     max_bundle_parts: int = 24
     max_bundle_bytes: int = 32 * MIB
+    # CUDA passes 4 KiB of parameters, in which its sizes must fit too.
+    max_bundle_operands: int = 200
     # A kernel that also reduces across rows keeps a row of partial sums in registers for each such reduction.
     max_crossed_columns: int = 8192
     max_crossed_reductions: int = 4

@@ -175,7 +175,10 @@ class CompiledModule(nn.Module):
         return module_walks.named_modules(self, *args, **kwargs)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not module_walks.inherits(self._orig_mod, "named_parameters", "_named_members"):
+        is_usual = not is_dynamo_compiling() and "named_modules" not in self.__dict__
+        if not is_usual or not module_walks.inherits(
+            self._orig_mod, "named_parameters", "_named_members", "named_modules"
+        ):
             return super().named_parameters(*args, **kwargs)
         return module_walks.named_parameters(self, *args, **kwargs)
 

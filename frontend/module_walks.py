@@ -24,32 +24,7 @@ def inherits(module: nn.Module, *names: str) -> bool:
 def named_modules(
     root: nn.Module, /, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
 ) -> Iterator[tuple[str, nn.Module]]:
-    """One generator, where PyTorch passes each module up through one for each of its ancestors."""
-    memo, usual = set() if memo is None else memo, set[type]()
-    if root in memo:
-        return
-    if remove_duplicate:
-        memo.add(root)
-    yield prefix, root
-    stack = [(prefix and prefix + ".", iter(root._modules.items()))]
-    while stack:
-        stem, children = stack[-1]
-        for name, module in children:
-            if module is None:
-                continue
-            if type(module) not in usual and inherits(module, "named_modules"):
-                usual.add(type(module))
-            if type(module) not in usual or "named_modules" in module.__dict__:
-                yield from module.named_modules(memo, stem + name, remove_duplicate)
-            elif module not in memo:
-                if remove_duplicate:
-                    memo.add(module)
-                yield (path := stem + name), module
-                if inner := module._modules:
-                    stack.append((path + ".", iter(inner.items())))
-                    break
-        else:
-            stack.pop()
+    return _walk(root, set() if memo is None else memo, prefix, remove_duplicate, gives_all=True)
 
 
 def named_parameters(
@@ -57,14 +32,47 @@ def named_parameters(
 ) -> Iterator[tuple[str, nn.Parameter]]:
     """It tells them apart by identity, as a tensor's hash is a call of Python."""
     seen: dict[int, nn.Parameter] = {}
-    modules = root.named_modules(prefix=prefix, remove_duplicate=remove_duplicate) if recurse else [(prefix, root)]
-    for path, module in modules:
-        if parameters := module._parameters:
-            for name, parameter in parameters.items():
-                if parameter is not None and id(parameter) not in seen:
-                    if remove_duplicate:
-                        seen[id(parameter)] = parameter
-                    yield f"{path}.{name}" if path else name, parameter
+    for path, module in _walk(root, set(), prefix, remove_duplicate, gives_all=False) if recurse else [(prefix, root)]:
+        for name, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in seen:
+                if remove_duplicate:
+                    seen[id(parameter)] = parameter
+                yield f"{path}.{name}" if path else name, parameter
+
+
+def _walk(
+    root: nn.Module, memo: set[nn.Module], prefix: str, remove_duplicate: bool, gives_all: bool
+) -> Iterator[tuple[str, nn.Module]]:
+    """One generator, where PyTorch passes each module up through one for each of its ancestors.
+
+    Unless it `gives_all`, it may pass over the modules that have no parameters.
+    """
+    if root in memo:
+        return
+    if remove_duplicate:
+        memo.add(root)
+    yield prefix, root
+    stack, usual = [(prefix and prefix + ".", iter(root._modules.items()))], set[type]()
+    while stack:
+        stem, children = stack[-1]
+        for name, module in children:
+            if module is None:
+                continue
+            attributes, is_usual = module.__dict__, type(module) in usual
+            if not is_usual and (is_usual := inherits(module, "named_modules")):
+                usual.add(type(module))
+            if not is_usual or "named_modules" in attributes:
+                yield from module.named_modules(memo, stem + name, remove_duplicate)
+            elif module not in memo:
+                if remove_duplicate:
+                    memo.add(module)
+                if gives_all or attributes.get("_parameters", True):
+                    yield stem + name, module
+                if inner := module._modules:
+                    stack.append((f"{stem}{name}.", iter(inner.items())))
+                    break
+        else:
+            stack.pop()
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 !t = !torch.vtensor<[64,64],f32>
 !column = !torch.vtensor<[64,1],f32>
+!one = !torch.vtensor<[],f32>
 !c = !torch.vtensor<[64,64],complex<f32>>
 
 // CHECK-LABEL: @chain
@@ -89,4 +90,23 @@ func.func @not_with_other_rows_of_a_reduction(%x: !t) -> !t {
   %t = torch.aten.t %m {fusecut.layout = ["strides=[1, 1]"]} : !column -> !torch.vtensor<[1,64],f32>
   %b = torch.aten.mul.Tensor %x, %t : !t, !torch.vtensor<[1,64],f32> -> !t
   return %b : !t
+}
+
+// CHECK-LABEL: @not_a_costly_number_into_each_thread
+// CHECK: torch.aten.pow
+// CHECK-NEXT: fusecut.yield
+// CHECK: torch.aten.mul
+func.func @not_a_costly_number_into_each_thread(%x: !t {fusecut.layout = "device=cuda:0"}, %n: !one {fusecut.layout = "device=cuda:0"}) -> !t {
+  %p = torch.aten.pow.Tensor_Tensor %n, %n {fusecut.layout = ["device=cuda:0"]} : !one, !one -> !one
+  %y = torch.aten.mul.Tensor %x, %p {fusecut.layout = ["device=cuda:0"]} : !t, !one -> !t
+  return %y : !t
+}
+
+// CHECK-LABEL: @but_a_cheap_one
+// CHECK: torch.aten.exp
+// CHECK-NEXT: torch.aten.mul
+func.func @but_a_cheap_one(%x: !t {fusecut.layout = "device=cuda:0"}, %n: !one {fusecut.layout = "device=cuda:0"}) -> !t {
+  %p = torch.aten.exp %n {fusecut.layout = ["device=cuda:0"]} : !one -> !one
+  %y = torch.aten.mul.Tensor %x, %p {fusecut.layout = ["device=cuda:0"]} : !t, !one -> !t
+  return %y : !t
 }

@@ -27,12 +27,15 @@ class Stage(NamedTuple):
         pieces = list(self.pieces(primitives))
         total: Size = sum(piece.workgroups for piece in pieces)
 
-        def choose(workgroup: Size) -> None:
-            for piece in pieces:
-                number = indices.value(workgroup)
-                mine = b.compare("ult", number, indices.value(piece.workgroups)) if len(pieces) > 1 else None
-                b.when(mine, partial(piece.emit, indices.named(number, piece.workgroups)))
-                workgroup = indices.named(number, total) - piece.workgroups
+        def choose(among: Sequence[Piece], workgroup: Size) -> None:
+            """By halves, as every thread makes this choice."""
+            number, early, late = indices.value(workgroup), among[: len(among) // 2], among[len(among) // 2 :]
+            if not early:
+                return late[0].emit(indices.named(number, late[0].workgroups))
+            middle, rest = (sum(piece.workgroups for piece in half) for half in (early, late))
+            is_early = b.compare("ult", number, indices.value(middle))
+            b.when(is_early, lambda: choose(early, indices.named(number, middle)))
+            b.when(b.arith("xori", is_early, True), lambda: choose(late, indices.named(number, middle + rest) - middle))
 
-        primitives.each_workgroup(total, choose)
+        primitives.each_workgroup(total, partial(choose, pieces) if pieces else lambda workgroup: None)
         return primitives.interface.dispatch(name, total, self.threads)

@@ -45,6 +45,11 @@ def instructions(body: Body, call_factor: float = 1.0) -> float:
     return work
 
 
+def instructions_of_one(body: Body) -> float:
+    """For one element, and without the simple ones."""
+    return sum(_INSTRUCTIONS.get(term.op, _LIBRARY_INSTRUCTIONS) for term in body.terms if term.op not in _SIMPLE)
+
+
 def kernel_seconds(body: Body) -> float:
     processor, rows, moved, busy = body.processor, expr.example(body.rows), traffic(body), 1.0
     if body.needs_whole_rows:

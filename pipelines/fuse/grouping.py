@@ -248,10 +248,28 @@ class Grouping:
             (first.seconds or 0) + (second.seconds or 0)
         )
 
+    def _repeats_a_number(self, first: Group, second: Group) -> bool:
+        """Whether each thread on a GPU would first work out a costly number, such as Adam's bias correction."""
+        numbers = [each for each in (first, second) if all(expr.product(loop_shape(op)) == 1 for op in each.members)]
+        if (
+            len(numbers) != 1
+            or not self.target.processor(next(iter(first.members)).result.layout.device).has_thread_blocks
+        ):
+            return False
+        return sum(map(self._instructions, numbers[0].members)) > self.tuning.max_repeated_instructions
+
+    def _instructions(self, op: Node) -> float:
+        def lowered() -> float:
+            return cost.instructions_of_one(lowering.lower(self.body([op], [op.result])[0], self.target)[0])
+
+        return _instructions.get((self.target, self.signatures[op]), lowered)
+
     def _try(self, first: Group, second: Group) -> Group | None:
         if self.holds_memory_too_long(first, second) or self.dag.would_cycle(first, second):
             return None
         if next(iter(first.members)).result.layout.device != next(iter(second.members)).result.layout.device:
+            return None
+        if self._repeats_a_number(first, second):
             return None
         for group in (first, second):
             group.seconds = group.seconds or self.seconds(group.members)
@@ -354,3 +372,4 @@ def _numbered(described: tuple) -> int:
 
 # By a group's structure, so that equal layers are lowered once.
 estimates: Memo[float | str] = Memo(1 << 14)
+_instructions: Memo[float] = Memo(1 << 10)

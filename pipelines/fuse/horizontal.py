@@ -11,9 +11,6 @@ from fusecut.dialects.ir.graph import Value
 from fusecut.dialects.loops.elements import needs_a_loop
 from fusecut.pipelines.fuse.grouping import Group, Grouping
 
-# CUDA passes 4 KiB of parameters.
-MAX_OPERANDS = 200
-
 
 def _levels(grouping: Grouping, groups: Iterable[Group], edges: dict[Group, set[Group]]) -> dict[Group, int]:
     """The kernels that only kernels separate from one end of the function, by their distance from it."""
@@ -46,7 +43,7 @@ def bundle(grouping: Grouping) -> None:
         if key in open_bundles:
             bundled, total_operands, total_held = open_bundles[key]
             parts = (bundled.parts or [bundled.members]) + [group.members]
-            fits = total_operands + operands <= (grouping.target.max_operands or MAX_OPERANDS)
+            fits = total_operands + operands <= (grouping.target.max_operands or grouping.tuning.max_bundle_operands)
             fits = fits and total_held + held <= grouping.tuning.max_bundle_bytes
             may_join = fits and len(parts) <= grouping.tuning.max_bundle_parts and _read_apart(grouping, bundled, group)
             if may_join and (merged := grouping.merge(bundled, group)):
