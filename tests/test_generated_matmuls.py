@@ -193,11 +193,11 @@ def test_a_thin_matmul_joins_the_sum(device):
 
 @pytest.mark.parametrize(("limit", "kernels"), [(1 << 30, 1), (ROWS * DEPTH, 0)])
 def test_large_factors_do_not_wait_for_the_next_matmul_of_a_sum(limit, kernels, device, tune):
-    def fn(x, first, second, w):
-        return torch.addmm((x @ first) @ w, x @ second, w)
+    def fn(x, y, first, second, w):
+        return torch.addmm((x @ first) @ w, y @ second, w)
 
     tune(max_bytes_delayed=limit)
-    make = arguments(device, (ROWS, 8), (8, DEPTH), (8, DEPTH), (DEPTH, COLUMNS))
+    make = arguments(device, (ROWS, 8), (ROWS, 8), (8, DEPTH), (8, DEPTH), (DEPTH, COLUMNS))
     assert len(generated(check(fn, make, tolerance=TOLERANCE, kernels=False))) == kernels
 
 
