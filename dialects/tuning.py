@@ -164,6 +164,8 @@ class Tuning:
     max_remade_ops: int = 24
     # Up to this length PyTorch sorts within one thread block, and narrower keys gain nothing.
     max_wide_keys: int = 4096
+    # A recomputed value of this size, such as a scaled adapter, also serves where backward has an equal one.
+    max_shared_recomputed_bytes: int = MIB
     # A gather moves up only if it keeps at most one element in this many, and through at most this many ops.
     min_gather_shrink: int = 16
     max_gather_depth: int = 8

@@ -1,6 +1,7 @@
 // RUN: %opt --simplify %s | %filecheck %s
 
 !t = !torch.vtensor<[8],f32>
+!large = !torch.vtensor<[1048576],f32>
 
 // CHECK-LABEL: @merges_equal_ops
 // CHECK-NEXT: %[[A:.*]] = torch.aten.sin
@@ -26,11 +27,11 @@ func.func @keeps_two_results_apart(%x: !t) -> (!t, !t) {
 // CHECK-NEXT: %[[A:.*]] = torch.aten.sin
 // CHECK-NEXT: %[[B:.*]] = torch.aten.sin {{.*}}recomputed
 // CHECK-NEXT: torch.aten.mul.Tensor %[[A]], %[[B]]
-func.func @keeps_a_recomputation(%x: !t) -> !t {
-  %a = torch.aten.sin %x : !t -> !t
-  %b = torch.aten.sin %x {fusecut.recomputed = true} : !t -> !t
-  %c = torch.aten.mul.Tensor %a, %b : !t, !t -> !t
-  return %c : !t
+func.func @keeps_a_recomputation(%x: !large) -> !large {
+  %a = torch.aten.sin %x : !large -> !large
+  %b = torch.aten.sin %x {fusecut.recomputed = true} : !large -> !large
+  %c = torch.aten.mul.Tensor %a, %b : !large, !large -> !large
+  return %c : !large
 }
 
 // CHECK-LABEL: @keeps_two_allocations_and_drops_their_model
@@ -222,4 +223,14 @@ func.func @a_cast_that_rounds_stays(%x: !wide {fusecut.layout = "device=cuda:0"}
   %b = torch.aten._to_copy %a, %f32, %n, %n, %n, %no, %n {fusecut.layout = ["device=cuda:0"]} : !narrow, !torch.int, !torch.none, !torch.none, !torch.none, !torch.bool, !torch.none -> !wide
   %c = torch.aten.cos %b {fusecut.layout = ["device=cuda:0"]} : !wide -> !wide
   return %c : !wide
+}
+
+// CHECK-LABEL: @a_small_recomputed_value_serves_backward
+// CHECK-NEXT: %[[A:.*]] = torch.aten.sin
+// CHECK-NEXT: torch.aten.mul.Tensor %[[A]], %[[A]]
+func.func @a_small_recomputed_value_serves_backward(%x: !t) -> !t {
+  %a = torch.aten.sin %x {fusecut.recomputed = true} : !t -> !t
+  %b = torch.aten.sin %x : !t -> !t
+  %c = torch.aten.mul.Tensor %a, %b : !t, !t -> !t
+  return %c : !t
 }

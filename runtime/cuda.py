@@ -179,19 +179,36 @@ def launcher(
     `own_bytes` is the shared memory of a kernel that lays that out itself.
     """
     function, shared_bytes = _function(executable, name, device, own_bytes)
-    layout, extra_bytes = struct.Struct(f"={_EXTRA}{codes}"), struct.calcsize(_EXTRA)
-    block_type, size = ctypes.c_uint64 * (layout.size // 8), layout.size - extra_bytes
-    pack, address_of, launch_kernel = layout.pack_into, ctypes.addressof, _driver().cuLaunchKernel
-    current_stream = torch_api.current_stream
+    layout, extra_bytes = struct.Struct(f"={codes}"), struct.calcsize(_EXTRA)
+    block_type = ctypes.c_uint64 * (_EXTRA_WORDS + layout.size // 8)
+    pack, launch_kernel, current_stream = layout.pack_into, _driver().cuLaunchKernel, torch_api.current_stream
+    # The driver has copied a block when the launch returns. Threads that launch at once each take their own.
+    spare: list[tuple[Any, int]] = []
+
+    def new_block() -> tuple[Any, int]:
+        at = ctypes.addressof(block := block_type())
+        block[:_EXTRA_WORDS] = [
+            _BUFFER_POINTER,
+            at + extra_bytes,
+            _BUFFER_SIZE,
+            at + extra_bytes - 8,
+            _END,
+            layout.size,
+        ]
+        return block, at
 
     def launch(workgroups: int, *parameters: float) -> None:
-        block = block_type()
-        at = address_of(block)
-        pack(block, 0, _BUFFER_POINTER, at + extra_bytes, _BUFFER_SIZE, at + extra_bytes - 8, _END, size, *parameters)
+        try:
+            block, at = taken = spare.pop()
+        except IndexError:
+            block, at = taken = new_block()
+        pack(block, extra_bytes, *parameters)
         arguments = function, workgroups, 1, 1, threads, 1, 1, shared_bytes, current_stream(device), 0, at
         if launch_kernel(*arguments)[0]:  # a thread that has not used this device yet has no context for it
             _in_context(device, lambda: launch_kernel(*arguments))
         for graph, launches in _listeners:
             launches.append(CapturedLaunch(graph, arguments, block, codes.count("Q")))
+        if not _listeners:
+            spare.append(taken)
 
     return launch

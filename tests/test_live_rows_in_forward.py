@@ -223,7 +223,9 @@ def test_a_decoder_that_attends_to_an_encoder(device):
     model = T.T5ForConditionalGeneration(T.T5Config(**sizes, dropout_rate=0, decoder_start_token_id=0)).to(device)
     given = batch(device, padding(device)) | {"labels": batch(device, padding(device, (3, 9, 16, 2), 16))["labels"]}
     compiled = fusecut.compile(lambda **given: model(**given, use_cache=False).loss)
-    assert share_of_forward(model, lambda fn: getattr(x := fn(**given), "loss", x), compiled) < 0.9
+    # On a GPU this attention is the library's. Its stored mask has a plane for each head, and so hides fewer rows.
+    most = 0.9 if device == "cpu" else 0.96
+    assert share_of_forward(model, lambda fn: getattr(x := fn(**given), "loss", x), compiled) < most
 
 
 def two_layers(x, w, labels):

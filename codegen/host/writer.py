@@ -97,6 +97,8 @@ class _Writer:
         # The results that may have been added to a `.grad`, with their positions among all of backward's.
         self.added: dict[Value, int] = {}
         self.strict = self._strict()
+        # The values that are known to lie in memory as they were traced. A matmul of those is contiguous.
+        self.sound = {result for node in kernels for result in node.results}
 
     def _strict(self) -> set[Value]:
         """The values that must be laid out as traced. Nearly all of ATen's own ops accept any strides."""
@@ -366,8 +368,12 @@ class _Writer:
             self.lines.append(
                 f"[{names}] = flatten({call})" if len(lists) > 1 and any(lists) else f"[{names}] = {call}"
             )
+        is_sound = node.target == graph.MATMUL and self.sound.issuperset(each.root for each in node.operands)
         for result in node.results:
-            self.conform(result, f"a result of {node.name}")
+            if is_sound and result.layout.is_contiguous:
+                self.sound.add(result)
+            else:
+                self.conform(result, f"a result of {node.name}")
 
     def gradient(self, node: Node) -> None:
         """A matmul whose result is None if it has been added to the weights' `.grad`s."""

@@ -22,6 +22,7 @@ from fusecut.dialects.facts import Kind, library
 from fusecut.dialects.ir import aliasing, attributes as attr, expr, graph, signature
 from fusecut.dialects.ir.aliasing import storage_root
 from fusecut.dialects.ir.graph import Module, Node, Value, cast_arguments, frozen, leaves
+from fusecut.dialects.tuning import Tuning
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
@@ -33,13 +34,13 @@ def run(module: Module, options: Options) -> None:
     for function in module.functions.values():
         with Builder(function) as builder:
             builder.remove_dead()
-            _Simplifier(builder).run()
+            _Simplifier(builder, module.tuning).run()
             builder.remove_dead()
 
 
 class _Simplifier:
-    def __init__(self, builder: Builder) -> None:
-        self.builder, function, nodes = builder, builder.function, builder.nodes
+    def __init__(self, builder: Builder, tuning: Tuning) -> None:
+        self.builder, self.tuning, function, nodes = builder, tuning, builder.function, builder.nodes
         self.is_joint = signature.has_backward(function) and attr.SAVED_TENSORS not in function.attrs
         self.visible = {value for output in function.returned() for value in (output, storage_root(output))}
         # The caller may write these before backward runs.
@@ -62,7 +63,7 @@ class _Simplifier:
             if (same := _same_as_operand(node)) is not None and self.may_fold(node, same):
                 self.builder.replace(node.result, same)
             elif self.is_mergeable(node):
-                self.merge(node, self.earlier.setdefault(_key(node), node))
+                self.merge(node, self.earlier.setdefault(_key(node, self.tuning), node))
 
     def skip_widening(self, node: Node) -> None:
         """A cast of a value that was widened from half precision can read that value, and may then be no cast."""
@@ -116,8 +117,11 @@ def _may_see_addresses(node: Node) -> bool:
     return is_particular or (facts.kind_of(node) is None and not node.callees)
 
 
-def _key(node: Node) -> Any:
-    attrs = {name: value for name, value in node.attrs.items() if name not in (attr.ORIGIN, attr.REASON)}
+def _key(node: Node, tuning: Tuning) -> Any:
+    """A large value that is recomputed stays apart from backward's own, as one for both would live for longer."""
+    is_small = not node.symbols and all(result.nbytes <= tuning.max_shared_recomputed_bytes for result in node.results)
+    ignored = (attr.ORIGIN, attr.REASON, *[attr.RECOMPUTED] * is_small)
+    attrs = {name: value for name, value in node.attrs.items() if name not in ignored}
     results = tuple(result.layout for result in node.results)
     return node.target, frozen(node.args, lambda value: value), results, frozen(sorted(attrs.items()), id)
 
