@@ -23,7 +23,9 @@ def captured(monkeypatch, tune):
             copied.append(sum(result.nbytes for result in results[: functions.outputs]))
             return results
 
-        return SimpleNamespace(forward=forward, backward=functions.backward, release=lambda: None)
+        return SimpleNamespace(
+            forward=forward, backward=functions.backward, release=lambda: None, declines=lambda: False
+        )
 
     monkeypatch.setattr(Program, "gpu", 0)
     for name in ("Replayer", "Lanes"):
