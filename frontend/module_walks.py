@@ -59,16 +59,16 @@ def _walk(
             if module is None:
                 continue
             attributes, is_usual = module.__dict__, type(module) in usual
-            if not is_usual and (is_usual := inherits(module, "named_modules")):
+            if not is_usual and (is_usual := inherits(module, "named_modules", "__setattr__")):
                 usual.add(type(module))
             if not is_usual or "named_modules" in attributes:
                 yield from module.named_modules(memo, stem + name, remove_duplicate)
-            elif module not in memo:
+            elif ((wanted := gives_all or attributes["_parameters"]) or attributes["_modules"]) and module not in memo:
                 if remove_duplicate:
                     memo.add(module)
-                if gives_all or attributes.get("_parameters", True):
+                if wanted:
                     yield stem + name, module
-                if inner := module._modules:
+                if inner := attributes["_modules"]:
                     stack.append((f"{stem}{name}.", iter(inner.items())))
                     break
         else:

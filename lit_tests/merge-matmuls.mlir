@@ -195,3 +195,36 @@ func.func @not_if_only_one_piece_is_summed(%x: !t {fusecut.layout = "device=cuda
   %u = torch.aten.mul.Tensor %s, %t {fusecut.layout = ["device=cuda:0"]} : !row, !row -> !row
   return %r, %u : !t, !row
 }
+
+!thin = !torch.vtensor<[256,16],bf16>
+
+// CHECK-LABEL: @thin_blocks
+// CHECK: "fusecut.matmul"{{.*}}-> !torch.vtensor<[512,32],bf16>
+// CHECK-NOT: "fusecut.matmul"
+func.func @thin_blocks(%x: !t {fusecut.layout = "device=cuda:0"}, %t: !thin {fusecut.layout = "device=cuda:0"}, %u: !thin {fusecut.layout = "device=cuda:0"}) -> !thin {
+  %g = torch.aten.sin %x {fusecut.layout = ["device=cuda:0"]} : !t -> !t
+  %h = torch.aten.cos %x {fusecut.layout = ["device=cuda:0"]} : !t -> !t
+  %two = torch.constant.float 2.0
+  %three = torch.constant.float 3.0
+  %a = torch.aten.mul.Scalar %t, %two {fusecut.layout = ["device=cuda:0"]} : !thin, !torch.float -> !thin
+  %b = torch.aten.mul.Scalar %t, %three {fusecut.layout = ["device=cuda:0"]} : !thin, !torch.float -> !thin
+  %p = torch.aten.mm %g, %a {fusecut.layout = ["device=cuda:0"]} : !t, !thin -> !thin
+  %q = torch.aten.mm %h, %b {fusecut.layout = ["device=cuda:0"]} : !t, !thin -> !thin
+  %r = torch.aten.mul.Tensor %p, %q {fusecut.layout = ["device=cuda:0"]} : !thin, !thin -> !thin
+  return %r : !thin
+}
+
+// CHECK-LABEL: @not_thin_blocks_from_two_matrices
+// CHECK-COUNT-2: "fusecut.matmul"{{.*}}-> !torch.vtensor<[256,16],bf16>
+func.func @not_thin_blocks_from_two_matrices(%x: !t {fusecut.layout = "device=cuda:0"}, %t: !thin {fusecut.layout = "device=cuda:0"}, %u: !thin {fusecut.layout = "device=cuda:0"}) -> !thin {
+  %g = torch.aten.sin %x {fusecut.layout = ["device=cuda:0"]} : !t -> !t
+  %h = torch.aten.cos %x {fusecut.layout = ["device=cuda:0"]} : !t -> !t
+  %two = torch.constant.float 2.0
+  %three = torch.constant.float 3.0
+  %a = torch.aten.mul.Scalar %t, %two {fusecut.layout = ["device=cuda:0"]} : !thin, !torch.float -> !thin
+  %b = torch.aten.mul.Scalar %u, %three {fusecut.layout = ["device=cuda:0"]} : !thin, !torch.float -> !thin
+  %p = torch.aten.mm %g, %a {fusecut.layout = ["device=cuda:0"]} : !t, !thin -> !thin
+  %q = torch.aten.mm %h, %b {fusecut.layout = ["device=cuda:0"]} : !t, !thin -> !thin
+  %r = torch.aten.mul.Tensor %p, %q {fusecut.layout = ["device=cuda:0"]} : !thin, !thin -> !thin
+  return %r : !thin
+}

@@ -6,8 +6,10 @@ import torch.nn.functional as F
 
 import fusecut
 from benchmarks import workloads
-from sweeps.forcing import every_rewrite
+from fusecut.dialects.target import tuned
+from sweeps.forcing import every_rewrite, skipping_dead_rows
 from tests.support import check, noise, observing
+from tests.test_live_rows import padding
 
 ROWS, WIDTH, RANK = 96, 128, 8
 
@@ -123,3 +125,22 @@ def test_a_whole_model_with_lora_is_eagers(device):
         report = fusecut.verify(job.model, input_ids=tokens, labels=tokens)
     assert report.ok, report
     assert in_place(observed) >= 8
+
+
+@pytest.mark.slow
+def test_gradients_as_blocks_of_one_matmul_with_checkpoints_and_padding(device):
+    model = workloads.build("lora", small=True, device=device).model
+    model.gradient_checkpointing_enable()
+    tokens, mask = torch.randint(500, (4, 64), device=device), padding(device, (64, 9, 30, 17), 64)
+    given = {"input_ids": tokens, "attention_mask": mask.long(), "labels": tokens.masked_fill(~mask, -100)}
+    with (
+        every_rewrite(chunk_bytes=1 << 30),
+        skipping_dead_rows(),
+        tuned(thin_matmul_ratio=4),
+        torch.autocast(device, torch.bfloat16),
+        observing() as observed,
+    ):
+        fusecut.compile(model)(**given).loss.backward()
+        report = fusecut.verify(model, **given)
+    assert report.ok and "live-rows" in observed.launches, report
+    assert (128 + 64 + 64, 3 * 16) in {op.result.layout.sizes for op in observed.inner_ops("backward")}

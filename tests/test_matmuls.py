@@ -211,6 +211,24 @@ def test_matmuls_that_are_bound_by_memory_add_to_each_other_only_where_they_are_
     assert len(ops(graph, aten.addmm.default)) == bool(pipeline)
 
 
+THIN = {
+    "columns in another order": (lambda t: [t[:, 16:32], t[:, :16]], [(1024, 512, 32)]),
+    "scaled": (lambda t: [t[:, :16] * 2, t[:, 32:] * 3], [(1024, 512, 32)]),
+    "transposed": (lambda t: list(t.view(48, 512)[:32].mT.mul(2).chunk(2, 1)), [(1024, 512, 32)]),
+    "not from two matrices": (lambda t: [t[:, :16].sin(), t[:, 16:32].cos()], [(512, 512, 16)] * 2),
+    "not misaligned": (lambda t: [t[:, :12], t[:, 12:24]], [(512, 512, 12)] * 2),
+}
+
+
+@pytest.mark.parametrize("name", THIN)
+def test_thin_matmuls_become_blocks_of_one_result(name: str) -> None:
+    def fn(x: Tensor, t: Tensor) -> list[Tensor]:
+        return [(left.mT @ right).float() for left, right in zip((x.sin(), x.cos()), THIN[name][0](t))]
+
+    args = [each.detach() for each in tensors((512, 512), (512, 48), dtype=torch.bfloat16)]
+    assert shapes(checked(fn, args, merge_matmuls)) == THIN[name][1]
+
+
 def test_layers_with_adapters_are_not_merged() -> None:
     def count(has_adapters: bool) -> int:
         def fn(x: Tensor, *weights: Tensor) -> list[Tensor]:

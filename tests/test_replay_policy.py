@@ -138,6 +138,13 @@ def test_a_size_that_cannot_repay_yet_is_declined_until_the_call_before_its_reco
     assert declined == [True] * 18 + [False, "f0 b0"]
 
 
+def test_a_small_size_must_come_that_often_too_while_larger_ones_simply_run(captures, monkeypatch):
+    monkeypatch.setattr(timing, "_least", lambda timings: (0.04, 0.05))
+    target = new_replayer(tangents=rounded_sizes, busy_seconds=lambda args: 0.06 if len(args[0]) > 8 else 0.01)
+    assert not any(step(target, size) for size in (16, 24, 32, 40, 48))
+    assert [bool(step(target, 8)) for _ in range(6)] == [False] * 5 + [True]
+
+
 def test_a_multiple_among_arbitrary_sizes_is_not(captures):
     target = new_replayer(tangents=rounded_sizes)
     assert not any(step(target, size) for size in range(9, 60))

@@ -42,8 +42,8 @@ class Variants:
         self.made: dict[tuple[int, ...], list[Variant]] = {}
         self.binders: dict[tuple[Variant, int], launch.Binder] = {}
         self.warned = False
-        # The last launch that was bound, by the kernels that can share it, and its sizes. Equal layers bind once.
-        self.latest: dict[tuple, tuple[tuple, Callable[..., bool]]] = {}
+        # The launches, by the kernels that can share them. Equal layers bind once.
+        self.bound: dict[tuple, dict[tuple, Callable[..., bool]]] = {}
 
     def make(self, values: Mapping[str, int], misaligned: tuple[int, ...]) -> Variant:
         raise NotImplementedError
@@ -84,8 +84,8 @@ class Kernel:
     ) -> None:
         self.variants, self.name, self.arity, self.symbols = variants, variants.name, arity, symbols
         self.source, self.fallback = source, fallback
-        # By the values of the size symbols, and then of any skews.
-        self.bound: dict[tuple, Callable[..., bool]] = {}
+        # By the values of the size symbols, and then of any skews. Binding also writes the kernel into a dump.
+        self.bound = variants.bound.setdefault((arity, source, *symbols, os.environ.get("FUSECUT_DUMP")), {})
 
     @classmethod
     def of(cls, node: Node, variants: Variants, fallback: Callable[[], Callable[..., Any]]) -> Self:
@@ -124,14 +124,9 @@ class Kernel:
         (self.bound.get((*args[self.arity :], *skews)) or self._bind(args, skews))(*args)
 
     def _bind(self, args: tuple, skews: tuple[tuple[int, int], ...]) -> Callable[..., bool]:
-        key, peers = (*args[self.arity :], *skews), (self.arity, self.source, *self.symbols)
-        latest, run = self.variants.latest.get(peers, (None, None))
-        if run is None or latest != key or not self.bound:  # a first call may have to write its dump
-            run = self._launch_for(args[self.arity :], skews)
-            self.variants.latest[peers] = key, run
         if len(self.bound) >= _MAX_REMEMBERED_SIZES:
             self.bound.clear()
-        self.bound[key] = run
+        self.bound[*args[self.arity :], *skews] = run = self._launch_for(args[self.arity :], skews)
         return run
 
     def _launch_for(self, sizes: tuple, skews: tuple[tuple[int, int], ...]) -> Callable[..., bool]:
@@ -170,7 +165,8 @@ class AligningKernel(Kernel):
     """For tiles, which are copied 16 bytes at a time: a misaligned operand is moved first."""
 
     def _run_misaligned(self, args: tuple) -> None:
-        self.bound[args[self.arity :]](*(_aligned(arg) if isinstance(arg, torch.Tensor) else arg for arg in args))
+        run = self.bound.get(args[self.arity :]) or self._bind(args, ())
+        run(*(_aligned(arg) if isinstance(arg, torch.Tensor) else arg for arg in args))
 
 
 def _aligned(tensor: torch.Tensor) -> torch.Tensor:

@@ -8,6 +8,9 @@
 
 The first form covers projections of one input and their weight gradients. The second covers their input gradient, and
 the gradient of a weight that many steps use. A `cat` is free where it fuses with the kernels that make its pieces.
+
+Thin matmuls that share nothing, as the gradients of the adapters on Q, K and V, become blocks of one result. They are
+bound by reading their left factors, so the other blocks cost nothing, and nothing reads those.
 """
 
 from __future__ import annotations
@@ -38,9 +41,10 @@ from fusecut.pipelines.matmul.common import (
 from fusecut.pipelines.options import Options
 
 aten = torch.ops.aten
+_PRODUCTS = (aten.mul.Tensor, aten.mul.Scalar)
 
-# Which of a matmul's rows, terms and columns its members lie side by side in.
-_ROWS, _TERMS, _COLUMNS = range(3)
+# Which of a matmul's rows, terms and columns its members lie side by side in, or in both rows and columns.
+_ROWS, _TERMS, _COLUMNS, _BLOCKS = range(4)
 
 
 def run(module: Module, options: Options) -> None:
@@ -89,14 +93,28 @@ class _Merge:
             return [_Join(lefts, 0)]
         if self.axis == _TERMS:
             return [_Join(lefts, 1), _Join(rights, 0)]
+        if self.axis == _BLOCKS:
+            return [_Join(lefts, 0), *([] if _side_by_side(rights) else [_Join(rights, 1)])]
         biases = tuple(bias for member in self.members if (bias := member.bias))
         return [_Join(rights, 1), *([_Join(biases, 1)] if biases else [])]
 
     @property
     def shape(self) -> list[Size]:
         shape = list(self.members[0].shape)
-        shape[self.axis] = sum(member.shape[self.axis] for member in self.members)
+        for axis in self.axes:
+            shape[axis] = sum(member.shape[axis] for member in self.members)
         return shape
+
+    @property
+    def axes(self) -> list[int]:
+        return [_ROWS, _COLUMNS] if self.axis == _BLOCKS else [self.axis]
+
+
+def _side_by_side(matrices: Sequence[Matrix]) -> Matrix | None:
+    """The matrix whose columns these are, in any order."""
+    first, *rest = sorted(matrices, key=lambda each: expr.example(each.offset))
+    whole = replace(first, sizes=(first.sizes[0], sum(each.sizes[1] for each in matrices)))
+    return whole if first.strides[1] == 1 and _Join((first, *rest), 1).parts(whole) == [first, *rest] else None
 
 
 def _may_round_once(matmul: Matmul) -> bool:
@@ -136,6 +154,7 @@ class _Merger:
         self._merge_all([*self._sharing(matmuls, _COLUMNS), *totals, *self._sharing(matmuls, _ROWS)])
         # A tree that has been edited is found again, for its other kind of summands.
         self._merge_all(self._sums())
+        self._merge_all(self._blocks())
         for join, whole in self.joined.values():
             self._merge_column_sums(join, whole)
             for piece, part in zip(join.pieces, join.parts(whole)):
@@ -201,6 +220,18 @@ class _Merger:
                     batches.append([matmul])
         return [_Merge(batch, axis) for batch in batches if len(batch) > 1]
 
+    def _blocks(self) -> list[_Merge]:
+        """Thin matmuls belong together if their right factors come from one matrix, but for a scale."""
+        groups: dict[Any, list[Matmul]] = {}
+        for matmul in self.builder.matmuls():
+            (rows, terms, columns), right = matmul.shape, matmul.factors[1].root
+            if not matmul.bias and expr.at_most(matmul.target.tuning.thin_matmul_ratio * columns, rows):
+                scaled = right.node.operands if right.node and right.node.target in _PRODUCTS else []
+                source = scaled[0].root if len(scaled) == 1 else right
+                groups.setdefault((source, terms, self._kind(matmul)), []).append(matmul)
+        merges = (_Merge(group, _BLOCKS) for group in groups.values() if 1 < len(group) <= facts.MAX_CAT_PIECES)
+        return [each for each in merges if all(len(join.key[0]) == len(join.pieces) for join in each.joins)]
+
     def _sums(self) -> list[_Merge]:
         merges = []
         for total in sums.totals(self.builder):
@@ -239,8 +270,9 @@ class _Merger:
             return False
         joins = merge.joins
         # Each part must start on a boundary that the library's kernels can load from.
-        side_by_side = merge.axis == _COLUMNS or any(join.by_rows.dim == 1 for join in joins)
-        if side_by_side and any(expr.exact_div(m.shape[merge.axis], ALIGNMENT) is None for m in merge.members):
+        are_beside = _COLUMNS in merge.axes or any(join.by_rows.dim == 1 for join in joins)
+        sizes = (member.shape[axis] for member in merge.members for axis in merge.axes)
+        if are_beside and any(expr.exact_div(size, ALIGNMENT) is None for size in sizes):
             return False
         # These may be chunks of rows, made one after the other so that the whole never exists.
         if merge.axis == _ROWS:
@@ -288,6 +320,8 @@ class _Merger:
         if merge.axis == _TERMS:
             self._inherit(whole := builder.multiply(last, *joined), last)
             self._replace_sum(merge, last, whole)
+        elif merge.axis == _BLOCKS:
+            self._replace_by_blocks(merge, last, *joined)
         else:
             is_rows = merge.axis == _ROWS
             whole = builder.multiply(last, *((joined[0], right, first.bias) if is_rows else (left, *joined)))
@@ -296,6 +330,18 @@ class _Merger:
             for member, part in zip(merge.members, results.parts(whole)):
                 builder.move_result(member.node, part)
         builder.restore_order()
+
+    def _replace_by_blocks(self, merge: _Merge, last: Node, left: Matrix, right: Matrix | None = None) -> None:
+        rights = [member.factors[1] for member in merge.members]
+        if right:
+            starts = list(accumulate((each.sizes[1] for each in rights), initial=0))
+        elif right := _side_by_side(rights):
+            starts = [each.offset - right.offset for each in rights]
+        assert right
+        self._inherit(whole := self.builder.multiply(last, left, right), last)
+        results = _Join(tuple(Matrix.of(member.node.result) for member in merge.members), 0)
+        for member, rows, start in zip(merge.members, results.parts(whole), starts):
+            self.builder.move_result(member.node, rows.part(1, start, member.shape[_COLUMNS]))
 
     def _inherit(self, whole: Matrix, member: Node) -> None:
         if member.result in self.depends:

@@ -325,7 +325,9 @@ class Replayer:
             return True
         sized.calls += 1
         needed = timing.calls_to_repay(sized.timings, busy, self.tuning)
-        if needed <= max(sized.calls, self.tuning.max_calls_to_repay):
+        # Beside larger calls that simply run, a pool is memory on top, which a rare size is not worth.
+        is_on_top = any(other.calls_to_rest and sized.is_within(other) for other in self.by_sizes.values())
+        if needed <= max(sized.calls, 0 if is_on_top else self.tuning.max_calls_to_repay):
             return True
         # The call before a recording must show its tangents.
         sized.calls_to_rest = max(math.ceil(min(needed - sized.calls - 2, self.tuning.calls_before_retry)), 0)
