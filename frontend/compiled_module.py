@@ -175,10 +175,8 @@ class CompiledModule(nn.Module):
         return module_walks.named_modules(self, *args, **kwargs)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
-        is_usual = not is_dynamo_compiling() and "named_modules" not in self.__dict__
-        if not is_usual or not module_walks.inherits(
-            self._orig_mod, "named_parameters", "_named_members", "named_modules"
-        ):
+        used = "named_parameters", "_named_members", "named_modules"
+        if is_dynamo_compiling() or "named_modules" in vars(self) or not module_walks.inherits(self._orig_mod, *used):
             return super().named_parameters(*args, **kwargs)
         return module_walks.named_parameters(self, *args, **kwargs)
 

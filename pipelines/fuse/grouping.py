@@ -251,10 +251,8 @@ class Grouping:
     def _repeats_a_number(self, first: Group, second: Group) -> bool:
         """Whether each thread on a GPU would first work out a costly number, such as Adam's bias correction."""
         numbers = [each for each in (first, second) if all(expr.product(loop_shape(op)) == 1 for op in each.members)]
-        if (
-            len(numbers) != 1
-            or not self.target.processor(next(iter(first.members)).result.layout.device).has_thread_blocks
-        ):
+        processor = self.target.processor(next(iter(first.members)).result.layout.device)
+        if len(numbers) != 1 or not processor.has_thread_blocks:
             return False
         return sum(map(self._instructions, numbers[0].members)) > self.tuning.max_repeated_instructions
 
