@@ -117,7 +117,8 @@ def test_a_bad_mode_raises_and_leaves_nothing_behind():
 
 
 def test_scripted_and_compiled_children_change_their_mode():
-    children = [wrap(nn.Sequential(nn.Dropout())) for wrap in (torch.jit.script, torch.compile, fusecut.compile)]
+    wrappers = getattr(torch.jit, "script", None), torch.compile, fusecut.compile  # newer releases have no `script`
+    children = [wrap(nn.Sequential(nn.Dropout())) for wrap in wrappers if wrap]
     compiled = fusecut.compile(model := nn.Sequential(nn.Sequential(*children)))
     assert [name for name, _ in compiled.named_modules()] == [name for name, _ in model.named_modules()]
     assert not any(module.training for module in compiled.eval().modules())
