@@ -103,6 +103,10 @@ UNUSED = {
     "one of a split": lambda x, a, b: (torch.cat([x * a, b]).chunk(2)[0] * 2, b * 3),
     "custom function": lambda x, a, b: [each.sin() for each in custom_ops.Crossed.apply(x * a, b.cos())],
     "injected gradient": lambda x, a, b: (custom_ops.Injected.apply(x * a, b.cos())[0] + 1, b * 3),
+    "injected gradient that forward could mask": lambda x, a, b: (
+        custom_ops.Injected.apply(b * 2, (x @ a).relu())[0] + 1,
+        (x @ b).sin(),
+    ),
     "graph break": lambda x, a, b: ((x * a, b.abs().sqrt(), torch._dynamo.graph_break())[0] + 1, b * 3),
 }
 

@@ -19,6 +19,7 @@ from fusecut.dialects.ir.expr import Expr
 from fusecut.dialects.ir.graph import Graph, Module, Node, Value, remap
 from fusecut.dialects.ir.layout import Layout
 from fusecut.dialects.ir.verify import InvalidIR
+from fusecut.pipelines.analysis import tangents
 
 aten = torch.ops.aten
 
@@ -61,8 +62,11 @@ class Joint:
         self.early: list[Node] = []
         self.late: list[Node] = []
         required, late_values = set(self.forward), set(self.tangents)
+        # A view may tie a constant gradient to tangents. Saved, what follows from it would lose that tie.
+        tied = tangents.dependence(function).keys()
         for node, reads in self.reads.items():
-            pinned = node.is_backward and node not in required and not _may_run_early(node)
+            waits = node.is_backward and not (_may_run_early(node) and tied.isdisjoint(node.results))
+            pinned = waits and node not in required
             if pinned or not late_values.isdisjoint(reads):
                 if node in required:
                     raise InvalidIR(f"{node.source or 'input'}: forward needs '{node.name}', which needs a tangent")
